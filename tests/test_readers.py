@@ -5,7 +5,7 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from trl_watermark import WatermarkError
@@ -71,6 +71,7 @@ def test_an_empty_row_does_not_shift_ids(tmp_path):
     assert [row.location.rsplit(":")[-1] for row in read_rows(str(tmp_path / "t.csv"))] == ["1", "3"]
 
 
+@example(rows=[" a leading space"])
 @given(rows=st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0\r")), max_size=4))
 def test_any_text_survives_csv_and_json_lines(tmp_path_factory, rows):
     folder = tmp_path_factory.mktemp("rows")
@@ -78,8 +79,7 @@ def test_any_text_survives_csv_and_json_lines(tmp_path_factory, rows):
         csv.writer(stream).writerows([("n", "text"), *enumerate(rows)])
     lines = (json.dumps({"text": row}, ensure_ascii=False) + "\n" for row in rows)
     (folder / "t.jsonl").write_text("".join(lines), encoding="utf-8")
-    assert texts(folder / "t.jsonl") == rows
-    assert [text.lstrip(" ") for text in texts(folder / "t.csv")] == [row.lstrip(" ") for row in rows]
+    assert texts(folder / "t.jsonl") == texts(folder / "t.csv") == rows
 
 
 def test_each_form_of_prompt(tokenizer):
@@ -93,6 +93,12 @@ def test_each_form_of_prompt(tokenizer):
     ]
     prompts = encode_prompts([*rows, {"text": "of " * 100}], tokenizer, 50)
     assert [tokenizer.decode(prompt.ids) for prompt in prompts] == ["we", "the of we", "we of", " ".join(["of"] * 32)]
+
+
+@pytest.mark.parametrize("mask", [[1], [1, 1, 1], "11", 1])
+def test_a_mask_must_fit_its_tokens(tokenizer, mask):
+    with pytest.raises(WatermarkError, match="as long as 'input_ids'"):
+        encode_prompts([{"input_ids": [2, 3], "attention_mask": mask}], tokenizer, 50)
 
 
 def test_held_out_text_is_never_trained_on(tmp_path, tokenizer, words):

@@ -69,9 +69,10 @@ def test_yaml_flags_collator_callbacks_and_evaluation(tmp_path, base_model, toke
     )
     flags = f"--config {tmp_path}/c.yaml --output_dir {tmp_path}/out --use_cpu --eval_strategy steps --eval_steps 2"
     (args,) = TrlParser(PPOConfig).parse_args_and_config(
-        [*flags.split(), "--check_texts", "16", "--logging_steps", "2"]
+        [*flags.split(), "--check_texts", "16", "--logging_steps", "2", "--detector_settings", '{"num_fit_texts": 32}']
     )
-    args.detector_settings, args.kl_budget = {"num_fit_texts": 32}, 0.4
+    assert args.detector_settings == {"num_fit_texts": 32}
+    args.kl_budget = 0.4
     episodes = []
 
     class Watcher(TrainerCallback):

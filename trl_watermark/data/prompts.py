@@ -1,9 +1,9 @@
 """Training prompts in TRL's standard, conversational and tokenised forms."""
 
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass, field, replace
-from itertools import repeat, takewhile
+from itertools import compress, takewhile
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -80,14 +80,7 @@ def encode_prompt(row: Row, tokenizer: PreTrainedTokenizerBase, as_chat: bool = 
     if value is None:
         return None
     if column == "input_ids":
-        mask = row.fields.get("attention_mask", repeat(1))
-        try:
-            ids = [int(token) for token, is_real in zip(value, mask, strict=False) if is_real]
-        except (TypeError, ValueError):
-            ids = [-1]
-        if ids and not 0 <= min(ids) <= max(ids) < len(tokenizer):
-            raise WatermarkError(f"{row.location}: 'input_ids' must be a list of this tokenizer's token ids.")
-        return Prompt(ids, tokenizer.decode(ids, skip_special_tokens=True)) if ids else None
+        return _from_token_ids(row, tokenizer)
     if isinstance(value, list):
         return _encode_conversation(row.location, value, tokenizer)
     text = row.text([column])
@@ -107,6 +100,20 @@ def encode_prompt(row: Row, tokenizer: PreTrainedTokenizerBase, as_chat: bool = 
     # Text that has been through a chat template already starts with its own begin token.
     has_begin_token = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
     return Prompt(tokenizer(text, add_special_tokens=not has_begin_token, verbose=False).input_ids, text)
+
+
+def _from_token_ids(row: Row, tokenizer: PreTrainedTokenizerBase) -> Prompt | None:
+    try:
+        ids = [int(token) for token in row.fields["input_ids"]]
+    except (TypeError, ValueError):
+        ids = [-1]
+    if (mask := row.fields.get("attention_mask")) is not None:
+        if not isinstance(mask, Sized) or isinstance(mask, str) or len(mask) != len(ids):
+            raise WatermarkError(f"{row.location}: 'attention_mask' must be a list as long as 'input_ids'.")
+        ids = list(compress(ids, row.fields["attention_mask"]))
+    if ids and not 0 <= min(ids) <= max(ids) < len(tokenizer):
+        raise WatermarkError(f"{row.location}: 'input_ids' must be a list of this tokenizer's token ids.")
+    return Prompt(ids, tokenizer.decode(ids, skip_special_tokens=True)) if ids else None
 
 
 def _encode_conversation(location: str, messages: Conversation, tokenizer: PreTrainedTokenizerBase) -> Prompt | None:

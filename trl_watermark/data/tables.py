@@ -30,7 +30,8 @@ def table_records(source: str, lines: Iterator[str], is_tsv: bool) -> Iterator[d
     # Only the header is examined, because prose is full of commas and semicolons.
     delimiter = _delimiter(header_line, DELIMITERS[::-1] if is_tsv else DELIMITERS)
     csv.field_size_limit(MAX_TEXT_CHARACTERS)
-    table = csv.reader(chain(opening[start:], lines), delimiter=delimiter, strict=True, skipinitialspace=True)
+    is_spaced = f"{delimiter} " in header_line  # Otherwise a leading space is the text's own, as a completion's is.
+    table = csv.reader(chain(opening[start:], lines), delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     try:
         header = next(table)
         names = [name.strip().lower() for name in header if name.strip()]

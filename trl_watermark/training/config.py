@@ -1,8 +1,9 @@
 """Settings of the watermark, and of `WatermarkPPOTrainer`."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from transformers import TrainingArguments
@@ -26,11 +27,21 @@ REFUSED_FIELDS = (
 )
 DERIVED = "Derived from the other settings. Any other value is refused."
 
+Settings = dict[str, Any] | str | None  # Only a union with None makes `HfArgumentParser` take a flag's JSON as text.
+
 
 def _option(default: Any, description: str) -> Any:
     if isinstance(default, list | dict):
         return field(default_factory=default.copy, metadata={"help": description})
     return field(default=default, metadata={"help": description})
+
+
+def _parsed(name: str, settings: Settings) -> dict[str, Any]:
+    with suppress(json.JSONDecodeError):
+        settings = json.loads(settings) if isinstance(settings, str) else settings or {}
+    if not isinstance(settings, dict):
+        raise WatermarkError(f"{name} must be a mapping, or a JSON object, not {settings!r}.")
+    return settings
 
 
 @dataclass
@@ -40,7 +51,7 @@ class WatermarkConfig:
     alpha: float = _option(0.5, "Weight of the alignment. 1 leaves no watermark, and 0 gives it the whole budget.")
     kl_budget: float = _option(0.12, "Nats a token, which α divides between the alignment and the watermark.")
     detector: str = _option("keyed", "'keyed', 'classifier', 'sequential', or the kind of your own subclass.")
-    detector_settings: dict[str, Any] | str = _option({}, "Settings for that kind of detector.")
+    detector_settings: Settings = _option({}, "Settings for that kind of detector.")
     detector_backbone: str | None = _option(None, "The model that reads texts. By default, the starting model.")
     key_file: str | None = _option(None, "A key to reuse, created if it is missing. By default, a new key.")
     head_start: bool = _option(True, "Start from the keyed reward's closed-form optimum.")
@@ -55,8 +66,7 @@ class WatermarkConfig:
         self._require(("alpha",), lambda value: 0 <= value <= 1, "between 0 and 1")
         self._require(("kl_budget", "check_tokens"), lambda value: value > 0, "more than 0")
         self._require(("check_texts",), lambda count: count == 0 or count >= MIN_TEXTS, f"0, or {MIN_TEXTS} or more")
-        if isinstance(self.detector_settings, str):
-            self.detector_settings = json.loads(self.detector_settings)
+        self.detector_settings = _parsed("detector_settings", self.detector_settings)
         self._require(("attacks",), lambda names: [TextAttack.parse(name) for name in names], "a list of attacks")
 
     def _require(self, names: tuple[str, ...], holds: Any, expectation: str) -> None:
@@ -73,13 +83,6 @@ class WatermarkPPOConfig(WatermarkConfig, TrainingArguments):
     A step is one rollout of `per_device_train_batch_size × gradient_accumulation_steps` prompts in each process, and
     all the optimiser steps taken on it.
     """
-
-    # `TrainingArguments` parses these from JSON, which is how a flag gives them.
-    _VALID_DICT_FIELDS: ClassVar[list[str]] = [
-        *TrainingArguments._VALID_DICT_FIELDS,
-        "detector_settings",
-        "vllm_settings",
-    ]
 
     kl_coef: float | None = _option(None, "A fixed β, the weight of KL(policy ‖ start). By default β adapts.")
     kl_estimator: Literal["exact", "k1", "k3"] | None = _option(
@@ -101,7 +104,7 @@ class WatermarkPPOConfig(WatermarkConfig, TrainingArguments):
     local_rollout_forward_batch_size: int = _option(64, "Responses that a process writes at once.")
     compile_rollouts: bool | None = _option(None, "Write with a static cache and compiled steps. By default, on a GPU.")
     use_vllm: bool = _option(False, "Write responses with TRL's vLLM integration.")
-    vllm_settings: dict[str, Any] | str = _option({}, "Arguments of TRL's `VLLMGeneration`, such as `mode`.")
+    vllm_settings: Settings = _option({}, "Arguments of TRL's `VLLMGeneration`, such as `mode`.")
     num_sample_generations: int = _option(0, "Times to call `generate_completions` during training.")
 
     num_ppo_epochs: int = _option(1, "Passes over each rollout.")
@@ -138,6 +141,7 @@ class WatermarkPPOConfig(WatermarkConfig, TrainingArguments):
 
     def __post_init__(self) -> None:
         WatermarkConfig.__post_init__(self)
+        self.vllm_settings = _parsed("vllm_settings", self.vllm_settings)
         self._require(("gamma", "lam"), lambda value: 0 <= value <= 1, "between 0 and 1")
         weights = ("kl_coef", "forward_kl_coef", "vf_coef", "learning_rate", "value_learning_rate")
         self._require((*weights, "num_sample_generations"), lambda value: value >= 0, "0 or more")
