@@ -9,7 +9,7 @@ from scipy.stats import mannwhitneyu
 from texts import generate, shuffled_texts
 
 from trl_watermark import Detector
-from trl_watermark.attacks.text import distinct_words, substitute_words
+from trl_watermark.attacks.text import Editor
 from trl_watermark.detectors.gate import Gate
 from trl_watermark.detectors.keyed import KeyedDetector
 
@@ -17,9 +17,9 @@ from trl_watermark.detectors.keyed import KeyedDetector
 def frozen_gate(args: argparse.Namespace) -> None:
     """Both gates judge the same edited texts, so the difference between their scores is paired."""
     detector = KeyedDetector.from_pretrained(args.run, dtype=None)
-    rng, words = random.Random(0), distinct_words(shuffled_texts(args.prompts)[-200:])
+    editor = Editor(shuffled_texts(args.prompts)[-200:], random.Random(0))
     rows = generate(f"{args.run}/model", args.prompts, "sampled", args.texts, args.tokens, args.cache / "sampled.jsonl")
-    texts = [substitute_words(row["text"], 0.2, words, rng) for row in rows if len(row["ids"]) == args.tokens]
+    texts = [editor.substitute(row["text"], 0.2) for row in rows if len(row["ids"]) == args.tokens]
     trained = print_detection("co-trained", texts, detector)
     detector.gate = Gate().to(detector.backbone.device)
     frozen = print_detection("frozen", texts, detector)

@@ -9,7 +9,7 @@ import torch
 from texts import PROMPT_TOKENS, generate, shuffled_texts
 
 from trl_watermark import Detector, RewardModel
-from trl_watermark.attacks.text import distinct_words, substitute_words
+from trl_watermark.attacks.text import Editor
 from trl_watermark.data.prompts import Prompt
 from trl_watermark.evaluation.figures import mean, rate, repetition, show
 from trl_watermark.models import last_hidden_states, load_causal_lm, mean_kl
@@ -77,8 +77,8 @@ def main() -> None:
         detector = Detector.from_pretrained(args.detector, dtype=None)
         print_detection(f"{args.tokens} tokens", whole(rows), detector)
         if args.substitute:
-            rng, words = random.Random(0), distinct_words(shuffled_texts(args.prompts)[-200:])
-            print_detection("substituted", [substitute_words(text, 0.2, words, rng) for text in whole(rows)], detector)
+            editor = Editor(shuffled_texts(args.prompts)[-200:], random.Random(0))
+            print_detection("substituted", [editor.substitute(text, 0.2) for text in whole(rows)], detector)
         if args.nucleus_texts:
             print_detection("temperature 0.7, top-p 0.9", whole(samples("nucleus", args.nucleus_texts)), detector)
 

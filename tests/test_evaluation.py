@@ -16,9 +16,11 @@ from trl_watermark import WatermarkError
 from trl_watermark.attacks.paraphrase import meaning_kept, wording_kept
 from trl_watermark.attacks.text import Editor, TextAttack
 from trl_watermark.attacks.weights import pruned, quantized
+from trl_watermark.detectors.base import Evidence
 from trl_watermark.detectors.cleaning import normalize, with_case_restored
 from trl_watermark.evaluation import methods
 from trl_watermark.evaluation.baselines import RedGreen, SynthID
+from trl_watermark.evaluation.cache import CHUNK_TEXTS, Cache
 from trl_watermark.evaluation.distortion_free import ExponentialMinimum, InverseTransform
 from trl_watermark.evaluation.report import Report
 from trl_watermark.evaluation.separation import auc, false_positive_rate
@@ -84,7 +86,9 @@ def test_weight_edits_by_hand():
 
 def test_a_paraphrase_is_told_from_a_copy_and_a_ruin():
     original, paraphrase = "The film was too long and quite dull.", "It was a boring, overlong movie."
-    same, similar, ruined = meaning_kept([original] * 3, [original, paraphrase, "Bake the bread for an hour."])
+    same, similar, ruined = meaning_kept(
+        [(original, text) for text in (original, paraphrase, "Bake the bread for an hour.")]
+    )
     assert same > 0.99 > similar > 0.6 > 0.3 > ruined
     assert (wording_kept(original, original), wording_kept(original, paraphrase)) == (1, 0)
 
@@ -114,7 +118,7 @@ def test_each_rival_finds_its_text_even_after_deletions_and_spares_others(kind, 
 def test_red_green_meets_its_kl_and_counts_repeats_once(base_model):
     model, tokenizer = load_causal_lm(base_model)
     rival, prompts = RedGreen(model, tokenizer, seed=1), [[300 + i] for i in range(16)]
-    rival.tune(sample(model, prompts, 32, []), 0.1)
+    rival.bias = rival.bias_for(sample(model, prompts, 32, []), 0.1)
     marked = sample(model, prompts, 64, [], processor=rival.new_processor())
     plain = type(marked).replay(model, prompts, marked.responses())
     assert fmean(rival.kl_by_text(marked)) == pytest.approx(0.1, rel=0.05)
@@ -145,7 +149,13 @@ def test_evaluate_reports_resumes_and_fills_the_card(run, base_model, paraphrase
     run = shutil.copytree(run, tmp_path / "run")
     (tmp_path / "<b>.txt").write_text("\n".join(" ".join(words[i : i + 60]) for i in range(40)))
     attacks = ["substitute:0.2", paraphraser, "quantize:4", "prune:0.3", "noise:0.1", "merge:1", "finetune:2"]
-    suite = {"texts": 16, "attacks": attacks, "baselines": ["kgw", "no-ft"], "other_models": [str(base_model)]}
+    suite = {
+        "texts": 20,
+        "unmarked_texts": 16,
+        "attacks": attacks,
+        "baselines": ["kgw", "no-ft"],
+        "other_models": [str(base_model)],
+    }
     suite |= {"with_prompt": True, "negatives": [str(tmp_path / "<b>.txt")], "domains": [str(tmp_path / "<b>.txt")]}
     (tmp_path / "suite.yaml").write_text(json.dumps(suite))
     assert trlwm("evaluate", run, "--recipe", tmp_path / "suite.yaml") == 0
@@ -178,3 +188,21 @@ def test_shipped_suites_name_real_attacks(name):
     suite = Suite(**settings)
     assert settings.keys() <= Suite.model_fields.keys()
     assert len(suite.text_attacks() + suite.weight_attacks()) == len(settings["attacks"])
+
+
+def test_a_longer_evaluation_judges_only_what_is_new(tmp_path):
+    asked = []
+
+    def judge(texts):
+        asked.extend(texts)
+        return [Evidence(len(text), 0.5, 30) for text in texts]
+
+    def cached():
+        return methods.Bench(Cache(tmp_path, "scope"), None, None, 1).cached("ours", judge)
+
+    texts = [f"a text {n}" for n in range(CHUNK_TEXTS + 2)]
+    cached()(texts[:CHUNK_TEXTS])
+    asked.clear()
+    resumed = cached()
+    assert [found.score for found in resumed(texts)] == list(map(len, texts))
+    assert resumed(edited("spacing:1", texts)) == resumed(texts) and asked == texts[-2:]

@@ -130,13 +130,13 @@ def stop_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -
     return sorted({token for token in candidates if token is not None})
 
 
-def solve_strength(cost: Callable[[float], float], target: float, start: float) -> float:
+def solve_strength(cost: Callable[[float], float], target: float, start: float, tolerance: float = 0.1) -> float:
     """The strength at which `cost`, a KL that is close to quadratic in it, meets `target`."""
     strength = start
     for _ in range(6):
         correction = math.sqrt(target / max(cost(strength), 1e-9))
         strength *= min(correction, 2.0)
-        if abs(correction - 1) < 0.1:
+        if abs(correction - 1) < tolerance:
             break
     return strength
 

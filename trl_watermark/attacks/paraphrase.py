@@ -88,12 +88,12 @@ class Paraphraser:
 
 
 @torch.no_grad()
-def meaning_kept(originals: Sequence[str], rewrites: Sequence[str]) -> list[float]:
+def meaning_kept(pairs: Sequence[tuple[str, str]]) -> list[float]:
     """The cosine between each pair's sentence embeddings."""
     with loading(MEANING_MODEL):
         model, tokenizer = AutoModel.from_pretrained(MEANING_MODEL), AutoTokenizer.from_pretrained(MEANING_MODEL)
     cosines = []
-    for pair in zip(originals, rewrites, strict=True):
+    for pair in pairs:
         inputs = tokenizer(list(pair), padding=True, truncation=True, return_tensors="pt")
         first, second = (model(**inputs).last_hidden_state * inputs.attention_mask[..., None]).sum(1)
         cosines.append(cosine_similarity(first, second, dim=0).item())

@@ -14,16 +14,6 @@ from trl_watermark.errors import WatermarkError
 LOOK_ALIKES = dict(zip("aceiopsxyABCEHKMOPTX", "асеіорѕхуАВСЕНКМОРТХ", strict=True))  # noqa: RUF001
 
 
-def substitute_words(text: str, rate: float, replacements: Sequence[str], rng: random.Random) -> str:
-    """Replace each word, with probability `rate`, by one drawn from `replacements`. Spacing is kept."""
-    return _edit(r"\S+", text, rate, lambda _: rng.choice(replacements), rng)
-
-
-def distinct_words(texts: Sequence[str]) -> list[str]:
-    """A word list for `substitute_words`."""
-    return sorted({word for text in texts for word in text.split()})
-
-
 def _edit(pattern: str, text: str, rate: float, change: Callable[[str], str], rng: random.Random) -> str:
     return re.sub(pattern, lambda found: change(found[0]) if rng.random() < rate else found[0], text)
 
@@ -45,13 +35,13 @@ class Editor:
 
     @cached_property
     def words(self) -> list[str]:
-        return distinct_words(self.human_texts)
+        return sorted({word for text in self.human_texts for word in text.split()})
 
     def none(self, text: str, rate: float) -> str:
         return text
 
     def substitute(self, text: str, rate: float) -> str:
-        return substitute_words(text, rate, self.words, self.rng)
+        return _edit(r"\S+", text, rate, lambda _: self.rng.choice(self.words), self.rng)
 
     def delete(self, text: str, rate: float) -> str:
         return _edit(r"\S+ ?", text, rate, lambda _: "", self.rng)

@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 
+import numpy as np
 import torch
 from scipy.stats import binom
 from torch import Tensor
@@ -18,6 +20,8 @@ from trl_watermark.detectors.base import Evidence
 from trl_watermark.detectors.text import tokenize
 from trl_watermark.generation.sampler import Processor, Samples
 from trl_watermark.models import logprobs_of, solve_strength, vocabulary_chunks
+
+GREEN_LISTS_KEPT = 2**15  # Drawing one shuffles the whole vocabulary.
 
 
 class Baseline(ABC):
@@ -41,29 +45,36 @@ class Baseline(ABC):
 class RedGreen(Baseline):
     """KGW: the previous token picks half of the vocabulary, whose logits rise by `bias`."""
 
-    bias = 1.0
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, seed: int) -> None:
+        super().__init__(model, tokenizer, seed)
+        self.bias = 1.0
+        self._lists = WatermarkLogitsProcessor(self.width, "cpu", 0.5, 1.0, hashing_key=seed | 1)
+        self._green_bits = lru_cache(GREEN_LISTS_KEPT)(self._draw_green_bits)
 
     def new_processor(self) -> Processor:
         return lambda ids, logprobs: (logprobs + self.bias * self._green(ids[:, -1])).log_softmax(-1)
 
     def test(self, ids: list[int]) -> Evidence:
-        pairs = torch.tensor(sorted(set(pairwise(ids))), device=self.model.device).view(-1, 2)
-        hits = sum(self._green(part[:, 0]).gather(1, part[:, 1:]).sum().item() for part in pairs.split(64))
-        return _coin_test(round(hits), len(pairs), len(pairs))
+        pairs = set(pairwise(ids))
+        hits = sum(int(self._green_bits(previous)[token // 8]) >> (token % 8) & 1 for previous, token in pairs)
+        return _coin_test(hits, len(pairs), len(pairs))
 
-    def tune(self, samples: Samples, kl: float) -> None:
-        """Choose the bias that costs `kl` nats a token on the starting model's `samples`."""
+    def bias_for(self, samples: Samples, kl: float) -> float:
+        """The bias that costs `kl` nats a token on the starting model's `samples`."""
         masses = torch.cat(self._green_masses(samples))
-        for _ in range(3):
-            self.bias = solve_strength(lambda bias: _kl(masses, bias).mean().item(), max(kl, 1e-6), self.bias)
+        return solve_strength(lambda bias: _kl(masses, bias).mean().item(), max(kl, 1e-6), 1.0, tolerance=0.001)
 
     def kl_by_text(self, samples: Samples) -> list[float]:
         return [_kl(masses, self.bias).mean().item() for masses in self._green_masses(samples)]
 
     def _green(self, previous: Tensor) -> Tensor:
         """(rows,) to ones and zeros, (rows, vocabulary)."""
-        lists = WatermarkLogitsProcessor(self.width, str(previous.device), 0.5, 1.0, hashing_key=self.seed | 1)
-        return lists(previous[:, None], torch.zeros(len(previous), self.width, device=previous.device))
+        bits = np.stack([self._green_bits(token) for token in previous.tolist()])
+        return torch.from_numpy(np.unpackbits(bits, 1, self.width, "little")).to(previous.device)
+
+    def _draw_green_bits(self, previous: int) -> np.ndarray:
+        green = self._lists(torch.tensor([[previous]]), torch.zeros(1, self.width))[0]
+        return np.packbits(green.bool().numpy(), bitorder="little")
 
     @torch.no_grad()
     def _green_masses(self, samples: Samples) -> tuple[Tensor, ...]:

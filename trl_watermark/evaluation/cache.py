@@ -3,7 +3,8 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from trl_watermark.files import Format
 logger = logging.getLogger(__name__)
 
 CACHE_FORMAT = Format("evaluation-cache", 1)
+CHUNK_TEXTS = 128  # The most work that an interruption loses.
 
 
 class Cache:
@@ -32,3 +34,13 @@ class Cache:
             set_seed(int(digest[:8], 16))
             CACHE_FORMAT.write(path, {"description": description, "value": compute()})
         return CACHE_FORMAT.read(path)["value"]
+
+    def for_each(
+        self, description: str, inputs: Any, items: Sequence[Any], compute: Callable[[Sequence[Any]], list[Any]]
+    ) -> list[Any]:
+        """One value for each item, stored by the chunk, so that a longer list reuses the work on a shorter one."""
+        values = []
+        for start in range(0, len(items), CHUNK_TEXTS):
+            chunk = items[start : start + CHUNK_TEXTS]
+            values += self.get(f"{description}, from text {start + 1}", [inputs, chunk], partial(compute, chunk))
+        return values

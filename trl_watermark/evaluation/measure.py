@@ -11,7 +11,7 @@ from scipy.stats import binom
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from trl_watermark.attacks.text import distinct_words, substitute_words
+from trl_watermark.attacks.text import Editor, TextAttack
 from trl_watermark.data.corpus import corpus_passages
 from trl_watermark.data.prompts import Prompt, built_in_prompts
 from trl_watermark.detectors.base import MIN_SCORED_TOKENS, Detector, Evidence
@@ -132,15 +132,10 @@ def detection_by_length(comparison: Comparison, detector: Detector, tokenizer: P
 
 def robustness(comparison: Comparison, detector: Detector) -> list[Figure]:
     """Detection after word substitution, with false positives under the same edit."""
-    rng, words = random.Random(0), distinct_words(_human_texts(comparison))
-    marked, unmarked = (
-        [substitute_words(text, 0.2, words, rng) for text in texts]
-        for texts in (comparison.texts, comparison.starting_texts)
-    )
-    name = "20% of words replaced"
-    return _rates("robustness", name, marked, detector) + false_positives(
-        {f"starting model, {name}": unmarked}, detector
-    )
+    edit, attack = Editor(_human_texts(comparison), random.Random(0)), TextAttack("substitute", 0.2)
+    figures = _rates("robustness", attack.label, edit(attack, comparison.texts), detector)
+    unmarked = {f"starting model, {attack.label}": edit(attack, comparison.starting_texts)}
+    return figures + false_positives(unmarked, detector)
 
 
 def rates(

@@ -1,31 +1,34 @@
 """A watermark as an evaluation sees it: something that writes texts, and something that judges them."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any, TypeAlias
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 
 from trl_watermark.data.prompts import Prompt
 from trl_watermark.detectors.base import Evidence
 from trl_watermark.detectors.classifier import ClassifierDetector
+from trl_watermark.detectors.cleaning import normalize
 from trl_watermark.detectors.key import Key
 from trl_watermark.evaluation.baselines import Baseline, RedGreen, SynthID
-from trl_watermark.evaluation.cache import Cache
+from trl_watermark.evaluation.cache import CHUNK_TEXTS, Cache
 from trl_watermark.evaluation.distortion_free import ExponentialMinimum, InverseTransform
 from trl_watermark.evaluation.negatives import TrainingNegatives
-from trl_watermark.generation.sampler import sample_in_batches
+from trl_watermark.generation.sampler import Samples, sample_in_batches
 from trl_watermark.models import mean_kl, token_logprobs
 
 NAMES = {"kgw": "KGW", "exp": "EXP", "its": "ITS", "synthid": "SynthID-Text", "no-ft": "No-FT"}
 TUNING_TEXTS = 32
-CHUNK_TEXTS = 128  # The most work that an interruption loses.
+
+Writer: TypeAlias = PreTrainedModel | Baseline
+Judge = Callable[[Sequence[str]], list[Evidence]]
 
 
 @dataclass(frozen=True)
 class Written:
-    """Texts, each with its KL from the starting model where that is known, and its log-perplexity under it."""
+    """Texts. The first chunk's have their log-perplexity under the starting model, and their KL if it is known."""
 
     texts: list[str]
     kl: list[float]
@@ -36,7 +39,7 @@ class Written:
 class Method:
     name: str
     written: Written
-    judge: Callable[[Sequence[str]], list[Evidence]]
+    judge: Judge
     smallest_p_value: float = 0.0
 
 
@@ -49,32 +52,40 @@ class Bench:
     tokenizer: PreTrainedTokenizerBase
     num_tokens: int
 
-    def write(self, name: str, prompts: Sequence[Prompt], writer: Callable[[], PreTrainedModel | Baseline]) -> Written:
+    def write(self, name: str, prompts: Sequence[Prompt], writer: Callable[[], Writer]) -> Written:
         """`writer` is called only if something is missing from the cache."""
-        made: list[Any] = []
+        made, ids = cache(writer), [prompt.ids for prompt in prompts]
+        first, description = ids[:CHUNK_TEXTS], f"Writing: {name}"
+        written = Written(**self.cache.get(description, [first, self.num_tokens], lambda: self._costed(made(), first)))
+        rest = self.cache.for_each(
+            f"Writing more: {name}", self.num_tokens, ids[CHUNK_TEXTS:], lambda chunk: self.texts(made(), chunk)
+        )
+        return replace(written, texts=written.texts + rest)
 
-        def compute(ids: list[list[int]]) -> dict[str, list[Any]]:
-            made[:] = made or [writer()]
-            return vars(self._write(made[0], ids))
+    def texts(self, writer: Writer, ids: Sequence[list[int]]) -> list[str]:
+        return [text for samples in self._sample(writer, ids) for text in samples.texts(self.tokenizer)]
 
-        parts = []
-        for start in range(0, len(prompts), CHUNK_TEXTS):
-            ids = [prompt.ids for prompt in prompts[start : start + CHUNK_TEXTS]]
-            parts.append(self.cache.get(f"Writing: {name}", [start, ids, self.num_tokens], lambda: compute(ids)))  # noqa: B023
-        return Written(**{column: [value for part in parts for value in part[column]] for column in parts[0]})
+    def cached(self, name: str, judge: Judge, cleans: bool = True) -> Judge:
+        """A judge that `cleans` its texts isn't asked again about one that an edit left the same after cleaning."""
+        known: dict[str, Any] = {}
 
-    def cached(self, name: str, judge: Callable[[Sequence[str]], list[Evidence]]) -> Callable[..., list[Evidence]]:
-        def rows(texts: Sequence[str]) -> list[Any]:
-            def compute() -> list[Any]:
-                return [[found.score, found.p_value, found.num_scored_tokens] for found in judge(texts)]
+        def key(text: str) -> str:
+            return normalize(text) if cleans else text
 
-            return self.cache.get(f"Judging {len(texts)} texts: {name}", texts, compute)
+        def compute(texts: Sequence[str]) -> list[Any]:
+            new = [text for text in texts if key(text) not in known]
+            known.update(
+                (key(t), [e.score, e.p_value, e.num_scored_tokens])
+                for t, e in zip(new, judge(new) if new else [], strict=True)
+            )
+            return [known[key(text)] for text in texts]
 
-        return lambda texts: [
-            Evidence(*row)
-            for start in range(0, len(texts), CHUNK_TEXTS)
-            for row in rows(texts[start : start + CHUNK_TEXTS])
-        ]
+        def evidence(texts: Sequence[str]) -> list[Evidence]:
+            rows = self.cache.for_each(f"Judging: {name}", None, texts, compute)
+            known.update(zip(map(key, texts), rows, strict=True))
+            return [Evidence(*row) for row in rows]
+
+        return evidence
 
     def baseline(self, kind: str, prompts: Sequence[Prompt], kl: float, seed: int) -> Method:
         """A rival on the starting model. KGW is tuned to cost `kl`, and the others cost none on average."""
@@ -87,19 +98,28 @@ class Bench:
         kinds = {"kgw": RedGreen, "exp": ExponentialMinimum, "its": InverseTransform, "synthid": SynthID}
         rival: Baseline = kinds[kind](self.starting_model, self.tokenizer, seed)  # type: ignore[abstract]
 
+        ids = [prompt.ids for prompt in prompts[:TUNING_TEXTS]]
+
+        def bias_of(lists: RedGreen) -> float:
+            return lists.bias_for(next(self._sample(self.starting_model, ids)), kl)
+
         def tuned() -> Baseline:
             if isinstance(rival, RedGreen):
-                ids = [prompt.ids for prompt in prompts[:TUNING_TEXTS]]
-                rival.tune(next(sample_in_batches(self.starting_model, self.tokenizer, ids, self.num_tokens)), kl)
+                rival.bias = self.cache.get(f"Tuning: {name}", [kl, ids, self.num_tokens], lambda: bias_of(rival))
             return rival
 
         label = f"{name} at KL {kl:.3f}" if kind == "kgw" else name
         return Method(name, self.write(label, prompts, tuned), self.cached(name, rival.evidence))
 
-    def _write(self, writer: PreTrainedModel | Baseline, ids: list[list[int]]) -> Written:
+    def _sample(self, writer: Writer, ids: Sequence[list[int]]) -> Iterator[Samples]:
+        if isinstance(writer, Baseline):
+            return sample_in_batches(writer.model, self.tokenizer, ids, self.num_tokens, writer.new_processor)
+        return sample_in_batches(writer, self.tokenizer, ids, self.num_tokens)
+
+    def _costed(self, writer: Writer, ids: Sequence[list[int]]) -> dict[str, Any]:
         start, written = self.starting_model, Written([], [], [])
-        model, new_processor = (start, writer.new_processor) if isinstance(writer, Baseline) else (writer, None)
-        for samples in sample_in_batches(model, self.tokenizer, ids, self.num_tokens, new_processor):
+        model = start if isinstance(writer, Baseline) else writer
+        for samples in self._sample(writer, ids):
             written.texts.extend(samples.texts(self.tokenizer))
             if isinstance(writer, RedGreen):
                 written.kl.extend(writer.kl_by_text(samples))
@@ -110,7 +130,7 @@ class Bench:
                 written.log_perplexity.append(-token_logprobs(start, theirs[mask], tokens[mask]).mean().item())
                 if model is not start:
                     written.kl.append(mean_kl(model, ours[mask], start, theirs[mask]))
-        return written
+        return vars(written)
 
 
 @dataclass

@@ -42,7 +42,7 @@ def write_page(study: Study, results: Sequence[Result], path: Path) -> None:
     }
     ours = results[0]
     samples = zip(
-        study.prompts, ours.method.written.texts, ours.marked, study.starting.texts, ours.unmarked, strict=True
+        study.prompts, ours.method.written.texts, ours.marked, study.starting.texts, ours.unmarked, strict=False
     )
     templates = Environment(
         loader=PackageLoader("trl_watermark.evaluation", "."), autoescape=True, undefined=StrictUndefined

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean, pstdev
@@ -16,17 +17,17 @@ from trl_watermark.attacks.weights import WeightAttack
 from trl_watermark.data.corpus import corpus_passages
 from trl_watermark.data.prompts import Prompt, encode_prompts
 from trl_watermark.data.readers import read_source, read_texts
-from trl_watermark.detectors.base import Detector, Evidence
+from trl_watermark.detectors.base import BUILT_IN_KINDS, Detector, Evidence
 from trl_watermark.errors import WatermarkError
 from trl_watermark.evaluation import measure
 from trl_watermark.evaluation.cache import Cache
 from trl_watermark.evaluation.figures import Figure, mean, share
-from trl_watermark.evaluation.methods import Bench, Method
+from trl_watermark.evaluation.methods import Bench, Method, Written
 from trl_watermark.evaluation.report import Report, weight_hashes
 from trl_watermark.evaluation.separation import separation
 from trl_watermark.evaluation.subject import Subject
 from trl_watermark.evaluation.suite import Suite
-from trl_watermark.generation.sampler import Samples, sample_texts
+from trl_watermark.generation.sampler import Samples
 from trl_watermark.models import context_length, load_causal_lm
 
 OURS = "this model"
@@ -55,9 +56,12 @@ class Study:
         self.model, self.tokenizer = load_causal_lm(subject.model)
         self.prompts = self._prompts(suite.prompts)
         self.domains = {Path(source).name: self._prompts(source) for source in suite.domains}
-        self.negatives = {"human speeches": corpus_passages("held_out", suite.texts, max(1, suite.tokens * 5 // 6))}
+        self.negatives = {
+            "human speeches": corpus_passages("held_out", suite.num_unmarked, max(1, suite.tokens * 5 // 6))
+        }
         self.negatives |= {
-            Path(source).name: self._openings(_some(source, suite.texts), suite.tokens) for source in suite.negatives
+            Path(source).name: self._openings(_some(source, suite.num_unmarked), suite.tokens)
+            for source in suite.negatives
         }
         self.documents = (
             _some(suite.finetune_texts, 2000) if suite.finetune_texts else corpus_passages("train", 2000, 128)
@@ -72,19 +76,24 @@ class Study:
     def run(self) -> tuple[Report, list[Result]]:
         bench = self.bench
         written = bench.write(OURS, self.prompts, lambda: self.model)
-        ours = Method(OURS, written, bench.cached(OURS, self.detector.evidence), self.detector.smallest_p_value)
-        self.starting = bench.write("starting model", self.prompts, lambda: bench.starting_model)
+        judge = bench.cached(OURS, self.detector.evidence, cleans=self.detector.kind in BUILT_IN_KINDS)
+        ours = Method(OURS, written, judge, self.detector.smallest_p_value)
+        unmarked_prompts = self.prompts[: self.suite.num_unmarked]
+        self.starting = bench.write("starting model", unmarked_prompts, lambda: bench.starting_model)
         self.negatives = {"starting model": self.starting.texts} | self.negatives
         for name in self.suite.other_models:
-            inputs = [name, [prompt.text for prompt in self.prompts], self.suite.tokens]
+            inputs = [name, [prompt.text for prompt in unmarked_prompts], self.suite.tokens]
             self.negatives |= self.cache.get(
                 "Writing: another model",
                 inputs,
-                lambda: measure.other_model_texts(name, self.prompts, self.suite.tokens),  # noqa: B023
+                lambda: measure.other_model_texts(name, unmarked_prompts, self.suite.tokens),  # noqa: B023
             )
         seed = int(self.detector.id[:7], 16)  # So that nobody chooses the rivals' keys.
         rivals = [bench.baseline(kind, self.prompts, fmean(written.kl), seed) for kind in self.suite.baselines]
+        starting_quality = self._quality("starting model", self.starting)
         results = [self._measure(method) for method in (ours, *rivals)]
+        for result in results:
+            result.figures += starting_quality
         results[0].figures += self._only_ours(results[0])
         baselines = {result.method.name: result.figures for result in results[1:]}
         return Report(
@@ -109,10 +118,15 @@ class Study:
             figures += self._under_attack(result, attack)
         if method.written.kl:
             figures.append(mean(measure.KL_NAME, method.written.kl))
-        for name, written in ((OURS, method.written), ("starting model", self.starting)):
-            figures.append(mean(f"log-perplexity under the starting model, {name}", written.log_perplexity))
-            figures += measure.quality(name, self.prompts, written.texts, self.tokenizer, self.subject.reward)
+        figures += self._quality(OURS, method.written)
         return result
+
+    def _quality(self, name: str, written: Written) -> list[Figure]:
+        prompts = self.prompts[: len(written.texts)]
+        return [
+            mean(f"log-perplexity under the starting model, {name}", written.log_perplexity),
+            *measure.quality(name, prompts, written.texts, self.tokenizer, self.subject.reward),
+        ]
 
     def _under_attack(self, result: Result, attack: TextAttack) -> list[Figure]:
         method, label = result.method, attack.label
@@ -131,14 +145,15 @@ class Study:
     def _attacked(self, attack: TextAttack, texts: list[str]) -> tuple[list[str], list[Figure]]:
         """The edited texts. Of a paraphraser's, only the true paraphrases, with figures on how many those are."""
 
-        def compute() -> list[list[str] | list[float]]:
+        def compute(chunk: Sequence[str]) -> list[str]:
             self.editor.rng.seed(random.getrandbits(64))
-            edited = self.editor(attack, texts)
-            return [edited, meaning_kept(texts, edited) if attack.is_paraphrase else []]
+            return self.editor(attack, chunk)
 
-        edited, meaning = self.cache.get(f"Editing: {attack.label}", [attack.kind, attack.strength, texts], compute)
+        edited = self.cache.for_each(f"Editing: {attack.label}", [attack.kind, attack.strength], texts, compute)
         if not attack.is_paraphrase:
             return edited, []
+        pairs = list(zip(texts, edited, strict=True))
+        meaning = self.cache.for_each("Comparing meanings", None, pairs, meaning_kept)
         wording = list(map(wording_kept, texts, edited))
         counts = [m >= LEAST_MEANING and w <= MOST_WORDING for m, w in zip(meaning, wording, strict=True)]
         return [text for text, is_counted in zip(edited, counts, strict=True) if is_counted], [
@@ -159,12 +174,18 @@ class Study:
             contexts = [
                 prompt.text if isinstance(prompt.content, str) else f"{prompt.text}\n\n" for prompt in self.prompts
             ]
-            ours, theirs = (self.detector.evidence_after(contexts, w.texts) for w in (method.written, self.starting))
+            ours, theirs = (
+                self.detector.evidence_after(contexts[: len(w.texts)], w.texts) for w in (method.written, self.starting)
+            )
             figures += measure.rates("detection", "with the prompt", ours, method.smallest_p_value)
             figures += separation("with the prompt", ours, theirs)
         for name, prompts in self.domains.items():
             ours = method.judge(self.bench.write(OURS, prompts, lambda: self.model).texts)
-            theirs = method.judge(self.bench.write("starting model", prompts, lambda: self.bench.starting_model).texts)
+            theirs = method.judge(
+                self.bench.write(
+                    "starting model", prompts[: self.suite.num_unmarked], lambda: self.bench.starting_model
+                ).texts
+            )
             figures += measure.rates("detection", f"prompts from {name}", ours, method.smallest_p_value)
             figures += separation(f"prompts from {name}", ours, theirs)
         if self.weight_attacks:
@@ -177,19 +198,20 @@ class Study:
         return figures + [figure for attack in self.weight_attacks for figure in self._edited_weights(result, attack)]
 
     def _edited_weights(self, result: Result, attack: WeightAttack) -> list[Figure]:
-        def compute() -> list[list[str] | list[float]]:
-            documents = self.tokenizer(self.documents, verbose=False).input_ids if attack.kind == "finetune" else []
-            edited = attack.apply(self.model, self.bench.starting_model, documents)
-            ids = [prompt.ids for prompt in self.prompts]
-            return [sample_texts(edited, self.tokenizer, ids, self.suite.tokens), self._loss(edited)]
+        documents = self.documents if attack.kind == "finetune" else []
 
-        inputs = [
-            attack.strength,
-            [p.ids for p in self.prompts],
-            self.suite.tokens,
-            self.documents if attack.kind == "finetune" else [],
-        ]
-        texts, losses = self.cache.get(f"Writing: {attack.label}", inputs, compute)
+        @cache
+        def edited() -> PreTrainedModel:
+            tokens = [self.tokenizer.encode(document, verbose=False) for document in documents]
+            with torch.random.fork_rng():
+                torch.manual_seed(0)  # A resumed evaluation must get the model whose texts it has kept.
+                return attack.apply(self.model, self.bench.starting_model, tokens)
+
+        inputs, ids = [attack.strength, self.suite.tokens, documents], [prompt.ids for prompt in self.prompts]
+        texts = self.cache.for_each(
+            f"Writing: {attack.label}", inputs, ids, lambda part: self.bench.texts(edited(), part)
+        )
+        losses = self.cache.get(f"Reading human text: {attack.label}", inputs, lambda: self._loss(edited()))
         found = result.method.judge(texts)
         detected = measure.rates("robustness", attack.label, found, result.method.smallest_p_value)
         damage = mean(f"log-perplexity on human text, {attack.label}", losses)

@@ -14,6 +14,9 @@ BaselineName = Literal["kgw", "exp", "its", "synthid", "no-ft"]
 
 class Suite(BaseModel):
     texts: int = Field(ge=MIN_TEXTS)
+    unmarked_texts: int | None = Field(
+        default=None, ge=MIN_TEXTS
+    )  # From each source. At most, and by default, `texts`.
     tokens: int = Field(ge=1)
     lengths: list[int] = []
     attacks: list[str] = []
@@ -24,6 +27,10 @@ class Suite(BaseModel):
     negatives: list[str] = []
     finetune_texts: str | None = None  # By default, the built-in corpus.
     with_prompt: bool = False
+
+    @property
+    def num_unmarked(self) -> int:
+        return min(self.unmarked_texts or self.texts, self.texts)
 
     def text_attacks(self) -> list[TextAttack]:
         return [TextAttack.parse(name) for name in self.attacks if name.partition(":")[0] not in weights.KINDS]

@@ -51,14 +51,12 @@ def align(run: Run, recipe: Recipe, callbacks: list[TrainerCallback]) -> Report 
         shutil.rmtree(folder, ignore_errors=True)
 
     logger.info("Measuring on %d held-out prompts", recipe.check_texts)
-    model, tokenizer = load_causal_lm(run.model)
-    detector = Detector.from_pretrained(run.detector, dtype=None)
-    has_own_backbone = recipe.training.get("detector_backbone")
-    starting_model = load_causal_lm(run.starting_model(recipe))[0] if has_own_backbone else detector.backbone
-    comparison = compare(
-        model, starting_model, tokenizer, run.held_out_prompts(), recipe.check_texts, recipe.check_tokens
-    )
-    figures = basic_figures(comparison, detector, tokenizer, run.rewards(recipe))
+    subject = run.source(report=None)
+    model, tokenizer = load_causal_lm(subject.model)
+    detector = Detector.from_pretrained(subject.detector, dtype=None)
+    starting_model = subject.load_starting_model(detector)
+    comparison = compare(model, starting_model, tokenizer, subject.prompts, recipe.check_texts, recipe.check_tokens)
+    figures = basic_figures(comparison, detector, tokenizer, subject.reward)
     report = Report(weights=weight_hashes(run.model), detector_id=detector.id, figures=figures)
     report.save(run.report)
     return report
@@ -119,7 +117,7 @@ def _arguments(run: Run, recipe: Recipe) -> WatermarkPPOConfig:
         args = WatermarkPPOConfig(str(run.checkpoints), disable_tqdm=True, check_texts=0, **settings | recipe.training)
     except (TypeError, ValueError) as error:
         raise WatermarkError(first_line(error)) from error
-    for folder in (run.model, run.private_checkpoints, run.fine_tuned, run.folder / "rewards"):
+    for folder in (run.model, run.private_checkpoints, run.fine_tuned, run.trained_rewards):
         require_outside(args.key_file, folder)
     if recipe.load_in_4bit and not recipe.lora_rank:
         raise WatermarkError("load_in_4bit needs a lora_rank above 0.")

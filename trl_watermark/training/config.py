@@ -48,7 +48,7 @@ def _parsed(name: str, settings: Settings) -> dict[str, Any]:
 class WatermarkConfig:
     """The watermark's settings, for any trainer."""
 
-    alpha: float = _option(0.5, "Weight of the alignment. 1 leaves no watermark, and 0 gives it the whole budget.")
+    alpha: float = _option(0.5, "Weight of the alignment. 1 leaves no watermark, and 0 the watermark alone.")
     kl_budget: float = _option(0.12, "Nats a token, which α divides between the alignment and the watermark.")
     detector: str = _option("keyed", "'keyed', 'classifier', 'sequential', or the kind of your own subclass.")
     detector_settings: Settings = _option({}, "Settings for that kind of detector.")

@@ -12,6 +12,7 @@ from trl_watermark.errors import WatermarkError
 from trl_watermark.generation.sampler import Samples
 from trl_watermark.training import ppo
 from trl_watermark.training.config import WatermarkPPOConfig
+from trl_watermark.training.policy import train_in_fp32
 from trl_watermark.training.processes import make_whole
 
 HEAD_LEARNING_RATE = 3e-3
@@ -48,9 +49,7 @@ class ValueModel(nn.Module):
         if getattr(getattr(model, "score", None), "out_features", None) != 1:
             raise WatermarkError("value_model must be a decoder with one output: load it with num_labels=1.")
         make_whole(model)
-        for weight in model.parameters():
-            if weight.requires_grad:
-                weight.data = weight.data.float()
+        train_in_fp32(model)
         self.model = model.eval()
 
     def forward(self, samples: Samples) -> Tensor:

@@ -38,9 +38,7 @@ def with_reference(
     if ref_model is None:
         ref_model = lora.merged(model, args.ref_adapter_name) if args.ref_adapter_name else starting_model(model)
     if not isinstance(model, PeftModel) and not is_quantized(model):
-        for weight in model.parameters():
-            if weight.requires_grad:  # Adam's steps on a whole model are smaller than 16-bit weights can record.
-                weight.data = weight.data.float()
+        train_in_fp32(model)
     return model, lora.merged(ref_model).requires_grad_(False).eval().to(args.device)
 
 
@@ -52,6 +50,13 @@ def starting_model(policy: Any) -> PreTrainedModel:
     # PiSSA and its like move part of the starting weights into the adapter.
     is_split = isinstance(getattr(config, "init_lora_weights", None), str) and config.init_lora_weights != "gaussian"
     return lora.merged(policy) if is_split else lora.without_adapter(policy)
+
+
+def train_in_fp32(model: nn.Module) -> None:
+    """Adam's steps on a whole model are smaller than 16-bit weights can record."""
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.float()
 
 
 def enter_training(policy: nn.Module) -> None:

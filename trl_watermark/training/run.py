@@ -63,8 +63,12 @@ class Run:
     def evaluation(self) -> Path:
         return self.folder / "evaluation"
 
+    @property
+    def trained_rewards(self) -> Path:
+        return self.folder / "rewards"
+
     def trained_reward(self, name: str) -> Path:
-        return self.folder / "rewards" / Path(name).stem
+        return self.trained_rewards / Path(name).stem
 
     @property
     def has_started(self) -> bool:
@@ -126,7 +130,7 @@ class Run:
                 self.detector,
                 self.checkpoints,
                 self.fine_tuned,
-                self.folder / "rewards",
+                self.trained_rewards,
                 self.folder / "run.json",
                 self.report,
             )

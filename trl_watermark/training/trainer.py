@@ -159,7 +159,7 @@ class WatermarkPPOTrainer(PairedTrainer):
         args = self.args
         samples = self.write([prompt.ids for prompt in prompts])
         texts, mask = samples.texts(self.processing_class), samples.response_mask
-        raw = self.score(prompts, samples) if args.alpha > 0 else torch.zeros(len(prompts), device=args.device)
+        raw = self.score(prompts, samples, texts) if args.alpha > 0 else torch.zeros(len(prompts), device=args.device)
         if args.kl_estimator == "exact":
             scores = args.alpha * self.standardize(raw)
         else:  # The keyed reward is set against β, so the user's own balance of reward and KL needs no α.
@@ -178,11 +178,11 @@ class WatermarkPPOTrainer(PairedTrainer):
         }
         return rollout, texts, metrics
 
-    def score(self, prompts: Sequence[Prompt], samples: Samples) -> Tensor:
+    def score(self, prompts: Sequence[Prompt], samples: Samples, texts: Sequence[str]) -> Tensor:
         """The alignment reward of each response, (batch,)."""
         if self.rewards is None:
             return torch.zeros(len(prompts), device=self.args.device)
-        return self.rewards(prompts, samples.texts(self.processing_class), samples.responses()).to(self.args.device)
+        return self.rewards(prompts, texts, samples.responses()).to(self.args.device)
 
     def _backward(self, wrapped: Any, mini_batch: Trajectory) -> list[dict[str, float]]:
         """Accumulate the mini-batch's gradient, and train the critic. Returns each micro-batch's statistics."""
@@ -240,7 +240,7 @@ class WatermarkPPOTrainer(PairedTrainer):
         samples = self.write([prompt.ids for prompt in prompts], self.args.temperature)
         mask, model = samples.response_mask, lora.unwrapped(self.whole_policy())
         results = {
-            "reward": self.score(prompts, samples).mean().item(),
+            "reward": self.score(prompts, samples, samples.texts(self.processing_class)).mean().item(),
             "kl_per_token": mean_kl(
                 model, samples.hidden[mask], self.ref_model, samples.states_in(self.ref_model)[mask]
             ),
@@ -258,8 +258,8 @@ class WatermarkPPOTrainer(PairedTrainer):
             prompts = self.eval_dataset[: self.args.per_device_eval_batch_size if sampling else None]
             samples = self.write([prompt.ids for prompt in prompts], temperature=0.01)
             queries = [self.processing_class.decode(prompt.ids, skip_special_tokens=True) for prompt in prompts]
-            scores = self.score(prompts, samples).tolist()
-            completions.report(queries, samples.texts(self.processing_class), scores, self.args.report_to)
+            texts = samples.texts(self.processing_class)
+            completions.report(queries, texts, self.score(prompts, samples, texts).tolist(), self.args.report_to)
 
     def private_state(self) -> dict[str, Any]:
         ours = {"critic": self.critic.state_dict(), "first_rewards": self.standardize.first_rewards}

@@ -3,7 +3,6 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, cast
 
@@ -130,9 +129,8 @@ class Watermark:
         if self.keyed is None and self.settings.alpha < 1:
             earned = self.detector.rewards(texts)
             for row, ids, text, pairs in zip(rewards, samples.responses(), texts, earned, strict=True):
-                ends = list(accumulate(len(self.tokenizer.decode(token, skip_special_tokens=True)) for token in ids))
                 for offset, reward in pairs:
-                    row[len(ids) - 1 if offset == len(text) else min(bisect_left(ends, offset), len(ids) - 1)] += reward
+                    row[len(ids) - 1 if offset == len(text) else self._token_at(offset, ids)] += reward
         return (1 - self.settings.alpha) * rewards.to(samples.response_ids.device)
 
     def update(self, texts: Sequence[str]) -> dict[str, float]:
@@ -185,6 +183,14 @@ class Watermark:
         self.detector.load_training_state(state["detector_training"])
         self.edit = edit.Edit(**state["edit"]) if state["edit"] else None
         self.is_prepared = True
+
+    def _token_at(self, offset: int, ids: list[int]) -> int:
+        """The first token by which the decoded text is `offset` characters long."""
+
+        def length(index: int) -> int:
+            return len(self.tokenizer.decode(ids[: index + 1], skip_special_tokens=True))
+
+        return bisect_left(range(len(ids) - 1), offset, key=length)
 
     def _fit(self, policy: Any) -> tuple[str, dict[str, Tensor], float, edit.Edit | None]:
         storage.require_vacant(self.folder, self.detector.run_id)
