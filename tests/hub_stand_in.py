@@ -34,7 +34,7 @@ class StandInHub(ThreadingHTTPServer):
         self.large_files = {}
         self.parts = {}
         self.bodies = []  # Every byte that was sent, committed or not.
-        self.fault = None  # (part of a path, an HTTP status or "cut" or "cut after acting")
+        self.fault = None  # (part of a path, an HTTP status, "gated", "cut" or "cut after acting")
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
 
@@ -48,12 +48,14 @@ class Handler(BaseHTTPRequestHandler):
         self.is_silent = fault in ("cut", "cut after acting")
         if fault == "cut":
             return None
+        if fault == "gated":
+            return self.reply({"error": "Access is restricted"}, 403, {"X-Error-Code": "GatedRepo"})
         if isinstance(fault, int):
             return self.reply({"error": "Fault"}, fault, {"Retry-After": "0"})
         for methods, pattern, action in ROUTES:
             if self.command in methods and (match := re.fullmatch(pattern, path)):
                 return self.authorize(action, match.groupdict())
-        return self.reply({"error": "No such route"}, 404)
+        return self.reply({"error": "Repository not found"}, 404, {"X-Error-Code": "RepoNotFound"})
 
     do_GET = do_HEAD = do_POST = do_PUT = route
 

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -153,3 +154,16 @@ def test_a_dry_run_lists_what_a_real_one_sends_and_sends_nothing(hub, release, c
     assert release("--detector-repo", "owner/detector") == 0
     access = {name: "private" if repo.private else "public" for name, repo in hub.repos.items()}
     assert listed == {(access[name], f"{name}/{file}") for name in hub.repos for file in published(hub, name)}
+
+
+@pytest.mark.parametrize("flag", ["--model", "--reward-model", "--dataset"])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(None, "nor on the Hub|doesn't exist"), ("gated", "gated.*sk for access"), ("cut", "can't be reached")],
+)
+def test_a_download_that_fails_gets_one_line(hub, recipe, tmp_path, capsys, monkeypatch, flag, fault, message):
+    monkeypatch.setattr("datasets.config.HF_ENDPOINT", hub.url)
+    hub.fault = fault and ("owner/wanted", fault)
+    assert trlwm("align", "--recipe", recipe, flag, "owner/wanted", "--output", tmp_path / "run") == 1
+    (error,) = (line for line in capsys.readouterr().err.splitlines() if not line.startswith("Loading"))
+    assert "owner/wanted" in error and re.search(message, error)

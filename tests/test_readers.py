@@ -36,6 +36,8 @@ BAD_FILES = {
     "not valid CSV": ("open.csv", b'text\n"a\nb\n'),
     "holds int": ("number.jsonl", b'{"text": 3}'),
     "Markdown fence": ("pasted.csv", b"```csv\ntext\na\n```\n"),
+    "near '```json": ("pasted.json", b"```json\n[]\n```\n"),
+    "must be named .json": ("list.jsonl", b'[\n"a"\n]'),
     "limit of 20,000,000": ("bomb.jsonl.gz", gzip.compress(b"a" * 2**24) * 64),
     "not valid JSON: maximum recursion": ("deep.json", b"[" * 100_000),
     "not valid Parquet": ("empty.parquet", b"nothing"),

@@ -34,4 +34,20 @@ def loading(name: object) -> Iterator[None]:
     except WatermarkError:
         raise
     except (OSError, ValueError, ImportError) as error:
-        raise WatermarkError(f"Can't load {str(name)!r}: {first_line(error)}") from error
+        raise WatermarkError(f"Can't load {str(name)!r}: {_hub_cause(error) or first_line(error)}") from error
+
+
+def _hub_cause(error: BaseException | None) -> str | None:
+    """The libraries wrap the Hub's errors in their own, which each word the cause differently or lose it."""
+    from httpx2 import TransportError
+    from huggingface_hub.errors import GatedRepoError, OfflineModeIsEnabled, RepositoryNotFoundError
+
+    while error is not None:
+        if isinstance(error, GatedRepoError):
+            return "it is gated. Ask for access on its Hub page, and run `hf auth login`."
+        if isinstance(error, RepositoryNotFoundError):
+            return "it is neither here nor on the Hub. Check its spelling, or if it is private run `hf auth login`."
+        if isinstance(error, TransportError | OfflineModeIsEnabled):
+            return "the Hub can't be reached, and there is no copy in the cache."
+        error = error.__cause__ or error.__context__
+    return None

@@ -22,7 +22,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from trl_watermark.errors import WatermarkError, first_line, loading
+from trl_watermark.errors import WatermarkError, loading
 
 
 def default_device() -> torch.device:
@@ -44,12 +44,8 @@ def local_copy(source: str | Path, patterns: list[str] | None = None) -> Path:
         return path
     if isinstance(source, Path) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
         raise WatermarkError(f"{source} doesn't exist.")
-    try:
+    with loading(source):
         return Path(snapshot_download(source, allow_patterns=patterns))
-    except (OSError, ValueError) as error:
-        raise WatermarkError(
-            f"{source} doesn't exist here, nor does it load from the Hub: {first_line(error)}"
-        ) from error
 
 
 def load_config(name: str | Path, revision: str | None = None) -> PreTrainedConfig:

@@ -172,6 +172,10 @@ def _numbered(source: str, records: Iterable[Any]) -> Iterator[Row]:
 def _json(location: str, text: str) -> Any:
     try:
         return json.loads(text)
+    except json.JSONDecodeError as error:
+        near = text[max(0, error.pos - 12) : error.pos + 12]
+        hint = " A file that is one JSON list must be named .json." if text.strip() == "[" else ""
+        raise WatermarkError(f"{location} is not valid JSON near {near!r}: {first_line(error)}.{hint}") from None
     except (ValueError, RecursionError) as error:
         raise WatermarkError(f"{location} is not valid JSON: {first_line(error)}") from None
 

@@ -3,6 +3,7 @@
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -21,6 +22,11 @@ from trl_watermark.models import is_quantized, load_causal_lm
 DEFAULT_FPR = 0.001
 MIN_SCORED_TOKENS = 20
 BUILT_IN_KINDS = ("keyed", "classifier", "sequential")
+SETTING_KINDS: dict[type, tuple[str, Any]] = {
+    int: ("a whole number", int),
+    float: ("a number", int | float),
+    list: ("a list", list | tuple),
+}
 
 Verdict = Literal["watermarked", "not_detected", "too_short"]
 
@@ -96,9 +102,18 @@ class Detector(ABC):
         self.backbone = backbone
         self.tokenizer = tokenizer
         self.key = key
-        self.settings = self.default_settings | settings
+        self.settings = self.default_settings | {
+            name: _checked(name, value, self.default_settings[name]) for name, value in settings.items()
+        }
         self.state: dict[str, Tensor] = {}
         self.run_id = secrets.token_hex(8)
+
+    def _require_between(self, lowest: float, highest: float, *names: str) -> None:
+        for name in names:
+            if not lowest <= (value := self.settings[name]) <= highest:
+                raise WatermarkError(
+                    f"The detector's setting {name!r} must be from {lowest} to {highest}, not {value}."
+                )
 
     @abstractmethod
     def evidence(self, texts: Sequence[str]) -> list[Evidence]:
@@ -194,6 +209,18 @@ class Detector(ABC):
         if not isinstance(detector, cls):
             raise WatermarkError(f"{folder} holds a {manifest.kind} detector, not a {cls.__name__}.")
         return detector
+
+
+def _checked(name: str, value: Any, default: Any) -> Any:
+    """A number or list must be of its default's kind. A valid number stays as it is, since the id hashes it."""
+    if type(default) not in SETTING_KINDS:
+        return value
+    description, accepted = SETTING_KINDS[type(default)]
+    with suppress(ValueError):  # YAML reads `1e-3` as text.
+        value = float(value) if isinstance(value, str) and isinstance(default, float) else value
+    if not isinstance(value, accepted):
+        raise WatermarkError(f"The detector's setting {name!r} must be {description}, not {value!r}.")
+    return value
 
 
 def detector_class_for(kind: str) -> type[Detector]:

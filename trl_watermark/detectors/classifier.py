@@ -1,6 +1,7 @@
 """The paper's detector: a language model with a scalar head, trained like a reward model."""
 
 import copy
+import math
 import random
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -36,6 +37,8 @@ class ClassifierDetector(Detector):
 
     def __init__(self, backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, key: Key, **settings: Any):
         super().__init__(backbone, tokenizer, key, **settings)
+        self._require_between(1, math.inf, "max_tokens", "num_negatives", "num_calibration_texts", "pairs_per_step")
+        self._require_between(0, 1, "learning_rate")
         sources = self.settings.get("negatives", NEGATIVE_SOURCES)
         if "human" not in sources or set(sources) - set(NEGATIVE_SOURCES):
             raise WatermarkError(f"The classifier's negatives must be ['human'] or {list(NEGATIVE_SOURCES)}.")
