@@ -1,4 +1,4 @@
-"""Passages inside human documents, pooled verdicts, detection's speed, and the service under load."""
+"""Passages inside human documents, pooled verdicts, the speed of detection and generation, and the service under load."""
 
 import argparse
 import asyncio
@@ -6,26 +6,48 @@ import random
 import subprocess
 import sys
 import time
+from itertools import cycle, islice
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 import httpx2
 import psutil
 import torch
+from detection import print_detection
 from texts import shuffled_texts
+from transformers import set_seed
 
+from trl_watermark.attacks.weights import WeightAttack
 from trl_watermark.detectors.key import Key
 from trl_watermark.detectors.keyed import KeyedDetector
+from trl_watermark.detectors.passages import Search
 from trl_watermark.detectors.reading import read_windows
+from trl_watermark.detectors.tally import MIN_MARGIN, tail_probability
 from trl_watermark.detectors.text import tokenize
 from trl_watermark.evaluation.figures import share, show
+from trl_watermark.generation.sampler import sample_texts
+from trl_watermark.models import load_causal_lm
+
+OTHER_KEYS = [Key.generate() for _ in range(2000)]
+
+
+def written(args: argparse.Namespace, detector: KeyedDetector, length: int) -> list[str]:
+    """The texts in `--marked`, or else `--model`'s continuations of the first words of news articles."""
+    if args.marked:
+        return shuffled_texts(args.marked)
+    model, tokenizer = load_causal_lm(args.model or f"{args.run}/model")
+    if args.merge:
+        model = WeightAttack("merge", args.merge).apply(model, detector.backbone, [])
+    prompts = [tokenizer.encode(text[:200])[:8] for text in shuffled_texts(args.human)]
+    set_seed(0)
+    return sample_texts(model, tokenizer, list(islice(cycle(prompts), args.texts)), length)
 
 
 def passages(args: argparse.Namespace) -> None:
-    """`--marked` texts of 200 tokens, each set inside 2,000 human tokens."""
+    """Marked texts of 200 tokens, each set inside 2,000 human tokens."""
     detector, rng = KeyedDetector.from_pretrained(args.run, dtype=None), random.Random(0)
     tokenizer, articles = detector.tokenizer, iter(shuffled_texts(args.human)[::-1])
-    marked = [text for text in shuffled_texts(args.marked) if len(tokenizer.encode(text)) >= 195][: args.texts]
+    marked = [text for text in written(args, detector, 200) if len(tokenizer.encode(text)) >= 195][: args.texts]
     found, overlaps, flagged = [], [], []
     for index, text in enumerate(marked):
         ids: list[int] = []
@@ -41,19 +63,43 @@ def passages(args: argparse.Namespace) -> None:
         found.append(result.is_watermarked)
         overlaps.append(max([0, *shares]))
         if index < args.unmarked:
-            flagged.append(detector.detect(before + after, fpr=0.01)[0].is_watermarked)
+            flagged.append([p_value <= 0.01 for p_value in p_values_by_key(detector, before + after)])
     print(f"found {show(share('', found))}, mean overlap over union {fmean(overlaps):.2f}, n = {len(found)}")
     if flagged:
-        print(f"unmarked documents flagged: {sum(flagged)} of {len(flagged)}")
+        ours, *others = zip(*flagged, strict=True)
+        print(f"unmarked documents flagged: {sum(ours)} of {len(ours)}")
+        print(f"by {len(others)} other keys: mean {fmean(map(fmean, others)):.2%}, most {max(map(sum, others))}")
+
+
+@torch.no_grad()
+def p_values_by_key(detector: KeyedDetector, document: str) -> list[float]:
+    """Under the run's key, and then under 100 others, from one reading."""
+    encoded, own, p_values = tokenize([document], detector.tokenizer), detector.state["matrix"], []
+    parts = [part for _, part in detector.features(encoded, read_windows(detector.backbone, encoded))]
+    for matrix in (own, *(key.gaussian(*own.shape).to(own.device) for key in OTHER_KEYS[:100])):
+        detector.state["matrix"] = matrix
+        tally, search = detector.empty_tally(), Search(matrix)
+        for part in parts:
+            detector.count(part, tally, search)
+        p_values.append(detector.conclude(document, tally, search).p_value)
+    detector.state["matrix"] = own
+    return p_values
 
 
 def pooling(args: argparse.Namespace) -> None:
-    """One verdict on the texts in `--marked`, under the run's key and under 2,000 others."""
-    detector, texts = KeyedDetector.from_pretrained(args.run, dtype=None), shuffled_texts(args.marked)[: args.texts]
+    """One verdict on a model's texts, under the run's key and under 2,000 others."""
+    detector = KeyedDetector.from_pretrained(args.run, dtype=None)
+    texts = written(args, detector, args.tokens)[: args.texts]
     tally = detector.pooled_tally(texts)
-    others = tally.scores(torch.stack([Key.generate().gaussian(*tally.total.shape) for _ in range(2000)]))
-    print(f"{len(texts)} texts: score {tally.scores(detector.state['matrix']):.2f}")
-    print(f"other keys: mean {others.mean():.2f}, spread {others.std():.2f}, highest {others.max():.2f}")
+    scores = tally.scores(
+        torch.stack([detector.state["matrix"], *(k.gaussian(*tally.total.shape) for k in OTHER_KEYS)])
+    )
+    p_values, others = tail_probability(scores, MIN_MARGIN), scores[1:]
+    print(f"{len(texts)} texts, {tally.num_tokens} tokens: score {scores[0]:.2f}, p = {p_values[0]:.2g}")
+    print(f"other keys: mean {others.mean():.2f}, spread {others.std():.2f}, highest {others.max():.2f}", end="; ")
+    print(f"{(p_values[1:] <= 0.01).float().mean():.2%} at p ≤ 0.01, {(p_values[1:] <= 1e-6).sum()} at p ≤ 1e-6")
+    if args.merge:
+        print_detection("singly", texts, detector)
 
 
 @torch.no_grad()
@@ -71,6 +117,19 @@ def speed(args: argparse.Namespace) -> None:
         backbone.get_output_embeddings()(hidden)
     ours, bare = middle - started, time.process_time() - middle
     print(f"{sum(map(len, encoded))} tokens: detection {ours:.1f} s, bare pass {bare:.1f} s, ratio {ours / bare:.2f}")
+
+
+def generation(args: argparse.Namespace) -> None:
+    """Plain `generate` on the run's model and on the starting one, in turns."""
+    models = [load_causal_lm(name)[0] for name in (f"{args.run}/model", args.model)]
+    ids, seconds = torch.arange(100, 132, device=models[0].device).expand(4, -1), [[], []]
+    for _ in range(5):
+        for model, times in zip(models, seconds, strict=True):
+            started = time.process_time()
+            model.generate(ids, attention_mask=torch.ones_like(ids), min_new_tokens=32, max_new_tokens=32)
+            times.append(time.process_time() - started)
+    ours, theirs = map(median, seconds)
+    print(f"4 texts of 32 tokens: {ours:.2f} s, and the starting model {theirs:.2f} s, ratio {ours / theirs:.2f}")
 
 
 def load(args: argparse.Namespace) -> None:
@@ -102,11 +161,14 @@ def load(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    studies = {study.__name__: study for study in (passages, pooling, speed, load)}
+    studies = {study.__name__: study for study in (passages, pooling, speed, generation, load)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)
     parser.add_argument("run")
-    parser.add_argument("--marked", type=Path, help="texts by the model under test")
+    parser.add_argument("--model", help="the model under test (RUN/model)")
+    parser.add_argument("--merge", type=float, help="first merge it with this share of the starting model")
+    parser.add_argument("--marked", type=Path, help="texts that it has already written")
+    parser.add_argument("--tokens", type=int, default=128, help="in each pooled text")
     parser.add_argument("--human", type=Path, help="news articles, with a 'text' column")
     parser.add_argument("--texts", type=int, default=100)
     parser.add_argument("--unmarked", type=int, default=100, help="documents also judged without their passage")

@@ -89,7 +89,7 @@ def test_an_unusable_watermark_is_an_error(recipe, tmp_path, capsys):
         ("model: /absent/model", "Can't load"),
         ("reward_label: happy", "has no label 'happy'"),
         ("detector_settings: {num_fit_texts: }", "must be a whole number, not None"),
-        ("detector_settings: {learning_rate: 1e3}", "must be from 0 to 1, not 1000.0"),
+        ("detector_settings: {learning_rate: -1e3}", "must be from 0 to inf, not -1000.0"),
         ("detector_settings: words", "must be a mapping"),
         ("detector_settings: {size: 1}", "no setting 'size'"),
     ],

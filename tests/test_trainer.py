@@ -258,6 +258,15 @@ def test_compiled_rollouts_follow_the_weights_as_they_train(trainer_for):
     assert logged(trainer, "policy/approxkl_avg") == pytest.approx([0, 0, 0], abs=1e-8)
 
 
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"modules_to_save": ["norm"]}])
+def test_rollouts_follow_any_adapter_as_it_trains(trainer_for, options):
+    adapter = LoraConfig(target_modules=["q_proj", "down_proj"], **options)
+    settings = {"max_steps": 3, "num_mini_batches": 1, "logging_steps": 1, "learning_rate": 0.02}
+    trainer = trainer_for(trainer_options={"peft_config": adapter}, **settings)
+    trainer.train()
+    assert logged(trainer, "policy/approxkl_avg") == pytest.approx([0, 0, 0], abs=1e-8)
+
+
 def test_vllm_is_called_as_trl_defines_it_and_its_responses_are_trained_on(trainer_for):
     with mock.patch("trl.generation.vllm_generation.VLLMGeneration", autospec=True) as engine:
         engine.return_value.generate.side_effect = lambda prompts, *_, **__: (prompts, [[7, 8, 0]] * len(prompts))

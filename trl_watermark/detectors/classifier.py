@@ -37,8 +37,8 @@ class ClassifierDetector(Detector):
 
     def __init__(self, backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, key: Key, **settings: Any):
         super().__init__(backbone, tokenizer, key, **settings)
-        self._require_between(1, math.inf, "max_tokens", "num_negatives", "num_calibration_texts", "pairs_per_step")
-        self._require_between(0, 1, "learning_rate")
+        self._require_between(1, math.inf, "max_tokens", "num_negatives", "pairs_per_step")
+        self._require_between(0, math.inf, "num_calibration_texts", "learning_rate")
         sources = self.settings.get("negatives", NEGATIVE_SOURCES)
         if "human" not in sources or set(sources) - set(NEGATIVE_SOURCES):
             raise WatermarkError(f"The classifier's negatives must be ['human'] or {list(NEGATIVE_SOURCES)}.")

@@ -47,7 +47,8 @@ class KeyedDetector(Detector):
     def __init__(self, backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, key: Key, **settings: Any):
         super().__init__(backbone, tokenizer, key, **settings)
         self._require_between(1, math.inf, "num_fit_texts", "context_size", "output_size")
-        self._require_between(0, 1, "constant_share", "learning_rate")
+        self._require_between(0, 1, "constant_share")
+        self._require_between(0, math.inf, "learning_rate")
         self.gate = Gate().to(backbone.device)
         self._optimizer: torch.optim.Optimizer | None = None
         self._marked: deque[TokenFeatures] = deque(maxlen=REPLAY_TEXTS)

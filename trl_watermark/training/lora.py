@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel
+from peft.tuners.lora import Linear
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import PreTrainedModel
 
@@ -41,6 +42,22 @@ def merged(policy: Any, adapter: str | None = None) -> PreTrainedModel:
         for weight in layer.get_base_layer().parameters():
             weight.data = weight.data.clone()
     return twin.merge_and_unload(adapter_names=[adapter] if adapter else None)
+
+
+@torch.no_grad()
+def refresh(model: PreTrainedModel, policy: Any) -> None:
+    """Bring an earlier `runnable(policy)` up to date in place, which keeps compiled steps bound to it."""
+    if model is unwrapped(policy):
+        return
+    layers = _adapted_layers(policy)
+    if all(_only_adds(layer) for layer in layers.values()):  # Copying a model's modules takes far longer than this.
+        for name, layer in layers.items():
+            plain, base = model.get_submodule(name), layer.get_base_layer()
+            plain.load_state_dict(base.state_dict())
+            for adapter in layer.lora_A.keys() & layer.active_adapters:
+                plain.weight += layer.get_delta_weight(adapter)
+    else:
+        model.load_state_dict(merged(policy).state_dict())
 
 
 def without_adapter(policy: PeftModel) -> PreTrainedModel:
@@ -96,3 +113,7 @@ def widen(policy: PeftModel, layer_name: str, extra_rank: int) -> None:
 
 def _adapted_layers(policy: PeftModel) -> dict[str, Any]:
     return {name: layer for name, layer in unwrapped(policy).named_modules() if isinstance(layer, BaseTunerLayer)}
+
+
+def _only_adds(layer: Any) -> bool:
+    return type(layer) is Linear and not layer.lora_variant and not any(layer.lora_bias.values())

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import torch
 from accelerate import Accelerator
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from trl_watermark.errors import WatermarkError
 from trl_watermark.generation.decoders import Decoder, StaticDecoder
@@ -31,7 +31,7 @@ class Writer:
         self.policy = policy
         self.stop_ids = list(stop_ids)
         self.accelerator = accelerator
-        self._static: StaticDecoder | None = None
+        self._decoder: Decoder | None = None
         self._vllm = self._connect_to_vllm(tokenizer) if args.use_vllm else None
         model = lora.unwrapped(policy.policy)
         can_compile = StaticDecoder.suits(model) and not is_quantized(model)
@@ -46,7 +46,7 @@ class Writer:
         """`temperature` overrides the rollouts' own."""
         size = self.args.local_rollout_forward_batch_size
         batches = [slice(start, start + size) for start in range(0, len(prompts), size)]
-        model = lora.runnable(self.policy().eval())
+        decoder = self._current_decoder()
         with self.accelerator.autocast():
             if self._vllm is not None and temperature is None:
                 self._vllm.sync_weights()
@@ -54,20 +54,18 @@ class Writer:
                 # PPO's ratios need the trainer's own log-probabilities, which differ a little from vLLM's.
                 settings = (self.stop_ids, self.args.temperature)
                 return Samples.concatenate(
-                    [Samples.replay(model, prompts[b], responses[b], *settings) for b in batches]
+                    [Samples.replay(decoder.model, prompts[b], responses[b], *settings) for b in batches]
                 )
-            decoder = self._compiled(model) if self._compiles else Decoder(model)
             limits = (self.args.response_length, self.stop_ids, temperature or self.args.temperature)
             return Samples.concatenate([sample(decoder, prompts[batch], *limits) for batch in batches])
 
-    def _compiled(self, model: PreTrainedModel) -> StaticDecoder:
-        """Compiled steps are bound to the first model's memory, so later weights are copied into it."""
-        if self._static is None:
-            self._static = StaticDecoder(model)
-        for bound, current in zip(self._static.model.parameters(), model.parameters(), strict=True):
-            if bound.data_ptr() != current.data_ptr():
-                bound.copy_(current)
-        return self._static
+    def _current_decoder(self) -> Decoder:
+        policy = self.policy().eval()
+        if self._decoder is None:
+            self._decoder = (StaticDecoder if self._compiles else Decoder)(lora.runnable(policy))
+        else:
+            lora.refresh(self._decoder.model, policy)
+        return self._decoder
 
     def _connect_to_vllm(self, tokenizer: PreTrainedTokenizerBase) -> Any:
         from trl.generation.vllm_generation import VLLMGeneration
