@@ -1,4 +1,4 @@
-"""Passages inside human documents, pooled verdicts, the speed of detection and generation, and the service under load."""
+"""Passages inside documents, pooled verdicts, the speed of detection and generation, and the service under load."""
 
 import argparse
 import asyncio
