@@ -17,6 +17,7 @@ from trl_watermark.errors import WatermarkError, first_line, loading
 from trl_watermark.files import MAX_DOCUMENT_BYTES, MAX_TEXT_CHARACTERS
 
 MAX_HUB_ROWS = 100_000
+MAX_PARQUET_ROW_BYTES = 4 * MAX_TEXT_CHARACTERS
 EXPORT_FIRST = "From a PDF, Word or Excel file, first export the text."
 TEXT_SUFFIXES = (".txt", ".md", ".text")
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -184,7 +185,11 @@ def _parquet_records(source: str) -> Iterator[Any]:
     import pyarrow.parquet
 
     try:
-        for batch in pyarrow.parquet.ParquetFile(source).iter_batches(1024):
+        file = pyarrow.parquet.ParquetFile(source)
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        if any(group.total_byte_size > max(group.num_rows, 1) * MAX_PARQUET_ROW_BYTES for group in groups):
+            raise WatermarkError(f"{source} has rows larger than the limit of {MAX_PARQUET_ROW_BYTES:,} bytes.")
+        for batch in file.iter_batches(16):  # Few, since one stored value can stand for every row's.
             yield from batch.to_pylist()
     except pyarrow.ArrowInvalid as error:
         raise WatermarkError(f"{source} is not valid Parquet: {first_line(error)}") from None

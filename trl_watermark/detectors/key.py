@@ -53,10 +53,16 @@ class Key:
                 raise WatermarkError(f"{path} holds another key, and a lost key can't be replaced. Save elsewhere.")
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as stream:
-            stream.write(KEY_FORMAT.dumps({"secret": self.secret.hex(), "commitment": self.commitment()}))
-            stream.flush()
-            os.fsync(stream.fileno())
+        content = KEY_FORMAT.dumps({"secret": self.secret.hex(), "commitment": self.commitment()})
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            with os.fdopen(descriptor, "wb") as stream:
+                stream.write(content)
+                stream.flush()
+                os.fsync(descriptor)
+        except OSError:
+            path.unlink()  # Half a key, as a full disk leaves, would block every later attempt.
+            raise
 
     def commitment(self) -> str:
         """Safe to publish: it binds the owner to this key and can't be inverted."""
