@@ -2,7 +2,6 @@
 
 import json
 import runpy
-import shutil
 import sys
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from transformers import AutoModelForSequenceClassification
 
 from trl_watermark import Detector, WatermarkError, add_watermark
 from trl_watermark.detectors.key import Key
-from trl_watermark.training import adapters
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 COLUMNS = {"dpo": ("prompt", "chosen", "rejected"), "sft": ("prompt", "completion")}
@@ -62,7 +60,9 @@ def trl_trainer(tmp_path, base_model, data_for):
 @pytest.mark.parametrize("method", ["ppo", "grpo", "rloo", "dpo", "sft"])
 def test_each_example_leaves_a_model_that_releases(method, tmp_path, base_model, tokenizer, data_for, monkeypatch):
     flags = f"--model_name_or_path {base_model} --dataset_name {data_for(method)} --output_dir {tmp_path}/out"
-    flags += " --use_cpu --bf16 false --max_steps 2" + " --use_peft --lora_target_modules q_proj" * (method != "rloo")
+    flags += " --use_cpu --bf16 false --max_steps 2" + " --use_peft --lora_target_modules q_proj v_proj" * (
+        method != "rloo"
+    )
     if method == "ppo":
         AutoModelForSequenceClassification.from_pretrained(base_model, num_labels=1).save_pretrained(tmp_path / "rm")
         tokenizer.save_pretrained(tmp_path / "rm")
@@ -110,19 +110,20 @@ def test_an_online_kl_penalty_does_not_see_the_mark_and_the_detector_trains(trl_
     assert trainer.detector.gate.token_network[2].weight.any()
 
 
-def test_an_edit_that_training_has_spoilt_is_fitted_again(trl_trainer, tmp_path, monkeypatch):
+def test_an_edit_whose_inputs_have_drifted_is_fitted_again(trl_trainer, tmp_path):
     def score():
-        shutil.rmtree(tmp_path / "out-detector", ignore_errors=True)
-        trainer = trl_trainer("sft", lora=False, learning_rate=2e-2, max_steps=30)
-        trainer.train()
         trainer.save_merged(tmp_path / "merged")
-        assert logged(trainer, "loss")[-1] < logged(trainer, "loss")[0] - 1
         return mean_score(trainer.detector, texts_of(tmp_path / "merged"))
 
-    refitted = score()
-    monkeypatch.setattr(adapters, "LEAST_REWARD", -99)
-    monkeypatch.setattr(adapters, "MOST_KL", 99)
-    assert refitted > score() + 0.2
+    trainer = trl_trainer("sft")
+    trainer.watermark.prepare(trainer.model)
+    # The unmarked model computes the same after this, and the edit reads the opposite of what it was fitted on.
+    mlp = trainer.model.get_base_model().model.layers[-1].mlp
+    for layer in (mlp.up_proj, mlp.down_proj):
+        layer.base_layer.weight.data.neg_()
+    assert score() < -2
+    trainer.train()
+    assert score() > 2.5
 
 
 @pytest.mark.parametrize("method", ["grpo", "sft"])
