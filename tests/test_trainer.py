@@ -267,6 +267,22 @@ def test_rollouts_follow_any_adapter_as_it_trains(trainer_for, options):
     assert logged(trainer, "policy/approxkl_avg") == pytest.approx([0, 0, 0], abs=1e-8)
 
 
+def test_a_batch_read_in_pieces_gives_the_same_step(trainer_for, monkeypatch):
+    def trained(tokens):
+        monkeypatch.setattr("trl_watermark.models.CPU_TOKENS_PER_THREAD", tokens)
+        settings = {"max_steps": 1, "num_mini_batches": 1, "logging_steps": 1, "optim": "sgd", "learning_rate": 1.0}
+        trainer = trainer_for(
+            alpha=1, trainer_options={"reward_model": counting_reward}, response_length=80, **settings
+        )
+        trainer.train()
+        assert 0 < logged(trainer, "val/num_eos_tokens")[0] < 16  # So the pieces differ in their tokens.
+        weights = [weight.flatten() for name, weight in trainer.model.named_parameters() if "lora_B" in name]
+        return torch.cat(weights), logged(trainer, "policy/entropy_avg")
+
+    (whole, entropy), (pieces, entropy_in_pieces) = trained(10**6), trained(260)
+    assert (whole - pieces).norm() < 1e-4 * whole.norm() and entropy_in_pieces == pytest.approx(entropy)
+
+
 def test_vllm_is_called_as_trl_defines_it_and_its_responses_are_trained_on(trainer_for):
     with mock.patch("trl.generation.vllm_generation.VLLMGeneration", autospec=True) as engine:
         engine.return_value.generate.side_effect = lambda prompts, *_, **__: (prompts, [[7, 8, 0]] * len(prompts))

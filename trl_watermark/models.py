@@ -24,6 +24,8 @@ from transformers import (
 
 from trl_watermark.errors import WatermarkError, loading
 
+CPU_TOKENS_PER_THREAD = 448
+
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -147,6 +149,11 @@ def pad(sequences: Sequence[Sequence[int]], device: torch.device, side: str = "r
 
 def positions(mask: Tensor) -> Tensor:
     return (mask.long().cumsum(-1) - 1).clamp(min=0)
+
+
+def rows_per_pass(length: int, device: torch.device) -> int:
+    """How many texts of `length` tokens to read at once. A CPU is fastest on as few as stay in its cache."""
+    return max(1, CPU_TOKENS_PER_THREAD * torch.get_num_threads() // length) if device.type == "cpu" else 2**31
 
 
 def last_hidden_states(model: PreTrainedModel, ids: Tensor, mask: Tensor) -> Tensor:

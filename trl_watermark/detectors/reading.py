@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from trl_watermark.models import context_length, last_hidden_states, pad
+from trl_watermark.models import context_length, last_hidden_states, pad, rows_per_pass
 
 WINDOW_TOKENS = 512
-BATCH_TOKENS = {"cpu": 1536, "cuda": 16384}
+BATCH_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,10 @@ def read_windows(
     overlap = size // 8 if overlap is None else overlap
     windows = [window for text, ids in enumerate(texts) for window in windows_of(text, len(ids), size, overlap)]
     windows.sort(key=len, reverse=True)
-    budget = BATCH_TOKENS.get(backbone.device.type, BATCH_TOKENS["cpu"])
     done = 0
     while done < len(windows):
-        batch = windows[done : done + max(1, budget // len(windows[done]))]
+        length = len(windows[done])
+        batch = windows[done : done + min(max(1, BATCH_TOKENS // length), rows_per_pass(length, backbone.device))]
         ids, mask = pad([texts[window.text][window.begin : window.end] for window in batch], backbone.device)
         for window, hidden in zip(batch, last_hidden_states(backbone, ids, mask), strict=True):
             yield window, hidden[: len(window)]

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_watermark.generation.decoders import Decoder
-from trl_watermark.models import last_hidden_states, logprobs_of, pad, stop_token_ids, token_logprobs
+from trl_watermark.models import last_hidden_states, logprobs_of, pad, rows_per_pass, stop_token_ids, token_logprobs
 
 # From the tokens so far, (batch, length), and the model's log-probabilities, to the ones to draw from.
 Processor = Callable[[Tensor, Tensor], Tensor]
@@ -61,6 +61,10 @@ class Samples:
         logprobs[mask] = token_logprobs(model, hidden[mask], ids[mask], temperature)
         return replace(unread, hidden=hidden)
 
+    @property
+    def rows_per_pass(self) -> int:
+        return rows_per_pass(self.prompt_ids.shape[1] + self.response_ids.shape[1], self.prompt_ids.device)
+
     def responses(self) -> list[list[int]]:
         """Each response's tokens, with its stop token."""
         return [ids[mask].tolist() for ids, mask in zip(self.response_ids, self.response_mask, strict=True)]
@@ -73,7 +77,8 @@ class Samples:
     @torch.no_grad()
     def states_in(self, model: PreTrainedModel, batch_size: int = 16) -> Tensor:
         """`read_by` for any number of samples, without gradients."""
-        return torch.cat([self[i : i + batch_size].read_by(model) for i in range(0, len(self), batch_size)])
+        size = min(batch_size, self.rows_per_pass)
+        return torch.cat([self[i : i + size].read_by(model) for i in range(0, len(self), size)])
 
     def read_by(self, model: PreTrainedModel) -> Tensor:
         """`model`'s counterpart of `hidden`, (batch, response, hidden)."""

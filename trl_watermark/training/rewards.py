@@ -18,7 +18,7 @@ from transformers import (
 
 from trl_watermark.data.prompts import Prompt
 from trl_watermark.errors import WatermarkError, loading
-from trl_watermark.models import context_length, default_device, has_fast_bf16, pad
+from trl_watermark.models import context_length, default_device, has_fast_bf16, pad, rows_per_pass
 from trl_watermark.training.processes import make_whole
 
 BATCH_SIZE = 32
@@ -79,7 +79,7 @@ class RewardModel:
     def of_tokens(self, encoded: list[list[int]]) -> Tensor:
         # A decoder finds a text's end by its config's padding token. Without one, it takes texts singly.
         pad_id = self.model.config.get_text_config().pad_token_id
-        size = 1 if pad_id is None else BATCH_SIZE
+        size = 1 if pad_id is None else min(BATCH_SIZE, rows_per_pass(max(map(len, encoded)), self.model.device))
         logits = torch.cat([self._logits(encoded[i : i + size], pad_id) for i in range(0, len(encoded), size)])
         if self.label_index is None:
             return self.sign * logits[:, 0]

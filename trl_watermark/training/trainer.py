@@ -186,20 +186,33 @@ class WatermarkPPOTrainer(PairedTrainer):
 
     def _backward(self, wrapped: Any, mini_batch: Trajectory) -> list[dict[str, float]]:
         """Accumulate the mini-batch's gradient, and train the critic. Returns each micro-batch's statistics."""
-        accelerator, statistics = self.accelerator, []
         micro_batches = torch.arange(len(mini_batch.samples)).split(self.args.per_device_train_batch_size)
-        options = {"scale_wrt_gas": False} if accelerator.distributed_type == DistributedType.DEEPSPEED else {}
+        statistics = []
         self.critic.network.zero_grad()
         for rows in micro_batches:
             batch, share, is_last = mini_batch[rows], len(rows) / len(mini_batch.samples), rows is micro_batches[-1]
-            accelerator.sync_gradients = is_last  # DeepSpeed steps inside the backward pass that has this set.
-            with nullcontext() if is_last or self.whole_policy.is_sharded else accelerator.no_sync(wrapped):
-                loss, means = self._loss(wrapped, batch)
-                if not loss.isfinite():
-                    raise WatermarkError("The loss is not finite. Lower the learning rate, and resume or start again.")
-                accelerator.backward(share * loss, **options)
+            means = self._policy_backward(wrapped, batch, share, is_last)
             statistics.append(means | self.critic.backward(batch.samples, batch.values, batch.returns, share, is_last))
         self.critic.step(self.optimizer.param_groups[0]["lr"])
+        return statistics
+
+    def _policy_backward(self, wrapped: Any, batch: Trajectory, share: float, is_last: bool) -> dict[str, float]:
+        """A micro-batch may go in pieces, weighted by their tokens. Shards need as many passes in every process."""
+        accelerator, is_sharded, mask = self.accelerator, self.whole_policy.is_sharded, batch.samples.response_mask
+        options = {"scale_wrt_gas": False} if accelerator.distributed_type == DistributedType.DEEPSPEED else {}
+        pieces = torch.arange(len(mask)).split(len(mask) if is_sharded else batch.samples.rows_per_pass)
+        statistics: defaultdict[str, float] = defaultdict(float)
+        for rows in pieces:
+            weight = (mask[rows].sum() / mask.sum()).item()
+            # DeepSpeed steps inside the backward pass that has this set.
+            accelerator.sync_gradients = is_last and rows is pieces[-1]
+            with nullcontext() if accelerator.sync_gradients or is_sharded else accelerator.no_sync(wrapped):
+                loss, means = self._loss(wrapped, batch[rows])
+                if not loss.isfinite():
+                    raise WatermarkError("The loss is not finite. Lower the learning rate, and resume or start again.")
+                accelerator.backward(share * weight * loss, **options)
+            for name, mean in means.items():
+                statistics[name] += weight * mean
         return statistics
 
     def _loss(self, wrapped: Any, batch: Trajectory) -> tuple[Tensor, dict[str, float]]:
