@@ -139,7 +139,7 @@ def test_the_sequential_detector_learns_a_code_and_reads_it_from_any_sentence(tr
 
     # Each sentence's reward lands on its own last token.
     ids = trainer.processing_class(text).input_ids[:16]
-    trainer.processing_class.decode = lambda token, **_: {0: "We", 7: "."}.get(token % 8, " word")
+    trainer.processing_class.decode = lambda ids, **_: "".join({0: "We", 7: "."}.get(i % 8, " word") for i in ids)
     try:
         samples = Samples.replay(trainer.ref_model, [[5]], [list(range(len(ids)))])
         rewards = trainer.watermark.text_rewards(
