@@ -5,7 +5,6 @@ Give it a run on a tiny model: the backbone's cost is linear, and would hide any
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -16,13 +15,18 @@ from tempfile import TemporaryDirectory
 from texts import shuffled_texts
 
 
+# A process inherits its parent's peak memory, so a small parent stands between this one and the command.
+METER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(f"{usage.ru_utime + usage.ru_stime:.1f} s, {usage.ru_maxrss / 1e6:.2f} GB", end="")
+"""
+
+
 def cost(arguments: list[object]) -> str:
-    command = [sys.executable, "-m", "trl_watermark", *map(str, arguments)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{arguments} failed")
-    return f"{usage.ru_utime + usage.ru_stime:.1f} s, {usage.ru_maxrss / 1e6:.2f} GB"
+    command = [sys.executable, "-c", METER, sys.executable, "-m", "trl_watermark", *map(str, arguments)]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 def jobs(run: Path, words: list[str], factor: int, folder: Path) -> Iterator[tuple[str, list[object]]]:
