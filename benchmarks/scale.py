@@ -14,7 +14,6 @@ from tempfile import TemporaryDirectory
 
 from texts import shuffled_texts
 
-
 # A process inherits its parent's peak memory, so a small parent stands between this one and the command.
 METER = """
 import resource, subprocess, sys
