@@ -93,8 +93,7 @@ def main() -> None:
     name = OBJECTIVES[args.method]
     values = [entry[name] for entry in trainer.state.log_history if name in entry]
     print(f"{args.method}, learning rate {trainer.args.learning_rate}: {time.process_time() - started:.0f} CPU seconds")
-    if values:
-        print(f"{name}: {values[0]:.3f} before, {values[-1]:.3f} after")
+    print(f"{name}: {values[0]:.3f} before, {values[-1]:.3f} after")
     trainer.save_merged(args.output / "model")
     written = generate(
         str(args.output / "model"), args.data / "news.jsonl.gz", "sampled", args.texts, 200, args.output / "texts.jsonl"

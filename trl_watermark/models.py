@@ -151,9 +151,11 @@ def positions(mask: Tensor) -> Tensor:
     return (mask.long().cumsum(-1) - 1).clamp(min=0)
 
 
-def rows_per_pass(length: int, device: torch.device) -> int:
+def rows_per_pass(length: int, device: torch.device, at_most: int) -> int:
     """How many texts of `length` tokens to read at once. A CPU is fastest on as few as stay in its cache."""
-    return max(1, CPU_TOKENS_PER_THREAD * torch.get_num_threads() // length) if device.type == "cpu" else 2**31
+    if device.type == "cpu":
+        at_most = min(at_most, CPU_TOKENS_PER_THREAD * torch.get_num_threads() // length)
+    return max(1, at_most)
 
 
 def last_hidden_states(model: PreTrainedModel, ids: Tensor, mask: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ def read_windows(
     done = 0
     while done < len(windows):
         length = len(windows[done])
-        batch = windows[done : done + min(max(1, BATCH_TOKENS // length), rows_per_pass(length, backbone.device))]
+        batch = windows[done : done + rows_per_pass(length, backbone.device, BATCH_TOKENS // length)]
         ids, mask = pad([texts[window.text][window.begin : window.end] for window in batch], backbone.device)
         for window, hidden in zip(batch, last_hidden_states(backbone, ids, mask), strict=True):
             yield window, hidden[: len(window)]

@@ -41,9 +41,8 @@ def write_page(study: Study, results: Sequence[Result], path: Path) -> None:
         "Against quality": _plot(results, _by_quality, "Log-perplexity under the starting model", DETECTED),
     }
     ours = results[0]
-    samples = zip(
-        study.prompts, ours.method.written.texts, ours.marked, study.starting.texts, ours.unmarked, strict=False
-    )
+    marked = (part[: study.suite.num_unmarked] for part in (study.prompts, ours.method.written.texts, ours.marked))
+    samples = zip(*marked, study.starting.texts, ours.unmarked, strict=True)
     templates = Environment(
         loader=PackageLoader("trl_watermark.evaluation", "."), autoescape=True, undefined=StrictUndefined
     )

@@ -79,7 +79,7 @@ class Study:
         judge = bench.cached(OURS, self.detector.evidence, cleans=self.detector.kind in BUILT_IN_KINDS)
         ours = Method(OURS, written, judge, self.detector.smallest_p_value)
         unmarked_prompts = self.prompts[: self.suite.num_unmarked]
-        self.starting = bench.write("starting model", unmarked_prompts, lambda: bench.starting_model)
+        self.starting = self._unmarked(self.prompts)
         self.negatives = {"starting model": self.starting.texts} | self.negatives
         for name in self.suite.other_models:
             inputs = [name, [prompt.text for prompt in unmarked_prompts], self.suite.tokens]
@@ -99,6 +99,9 @@ class Study:
         return Report(
             weights=self.weights, detector_id=self.detector.id, figures=results[0].figures, baselines=baselines
         ), results
+
+    def _unmarked(self, prompts: Sequence[Prompt]) -> Written:
+        return self.bench.write("starting model", prompts[: self.suite.num_unmarked], lambda: self.bench.starting_model)
 
     def _measure(self, method: Method) -> Result:
         texts = method.written.texts
@@ -181,11 +184,7 @@ class Study:
             figures += separation("with the prompt", ours, theirs)
         for name, prompts in self.domains.items():
             ours = method.judge(self.bench.write(OURS, prompts, lambda: self.model).texts)
-            theirs = method.judge(
-                self.bench.write(
-                    "starting model", prompts[: self.suite.num_unmarked], lambda: self.bench.starting_model
-                ).texts
-            )
+            theirs = method.judge(self._unmarked(prompts).texts)
             figures += measure.rates("detection", f"prompts from {name}", ours, method.smallest_p_value)
             figures += separation(f"prompts from {name}", ours, theirs)
         if self.weight_attacks:

@@ -14,9 +14,8 @@ BaselineName = Literal["kgw", "exp", "its", "synthid", "no-ft"]
 
 class Suite(BaseModel):
     texts: int = Field(ge=MIN_TEXTS)
-    unmarked_texts: int | None = Field(
-        default=None, ge=MIN_TEXTS
-    )  # From each source. At most, and by default, `texts`.
+    # From each source. At most, and by default, `texts`.
+    unmarked_texts: int | None = Field(default=None, ge=MIN_TEXTS)
     tokens: int = Field(ge=1)
     lengths: list[int] = []
     attacks: list[str] = []

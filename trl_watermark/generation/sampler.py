@@ -61,9 +61,8 @@ class Samples:
         logprobs[mask] = token_logprobs(model, hidden[mask], ids[mask], temperature)
         return replace(unread, hidden=hidden)
 
-    @property
-    def rows_per_pass(self) -> int:
-        return rows_per_pass(self.prompt_ids.shape[1] + self.response_ids.shape[1], self.prompt_ids.device)
+    def rows_per_pass(self, at_most: int) -> int:
+        return rows_per_pass(self.prompt_ids.shape[1] + self.response_ids.shape[1], self.prompt_ids.device, at_most)
 
     def responses(self) -> list[list[int]]:
         """Each response's tokens, with its stop token."""
@@ -77,7 +76,7 @@ class Samples:
     @torch.no_grad()
     def states_in(self, model: PreTrainedModel, batch_size: int = 16) -> Tensor:
         """`read_by` for any number of samples, without gradients."""
-        size = min(batch_size, self.rows_per_pass)
+        size = self.rows_per_pass(batch_size)
         return torch.cat([self[i : i + size].read_by(model) for i in range(0, len(self), size)])
 
     def read_by(self, model: PreTrainedModel) -> Tensor:

@@ -79,7 +79,7 @@ class RewardModel:
     def of_tokens(self, encoded: list[list[int]]) -> Tensor:
         # A decoder finds a text's end by its config's padding token. Without one, it takes texts singly.
         pad_id = self.model.config.get_text_config().pad_token_id
-        size = 1 if pad_id is None else min(BATCH_SIZE, rows_per_pass(max(map(len, encoded)), self.model.device))
+        size = 1 if pad_id is None else rows_per_pass(max(map(len, encoded)), self.model.device, BATCH_SIZE)
         logits = torch.cat([self._logits(encoded[i : i + size], pad_id) for i in range(0, len(encoded), size)])
         if self.label_index is None:
             return self.sign * logits[:, 0]

@@ -200,7 +200,7 @@ class WatermarkPPOTrainer(PairedTrainer):
         """A micro-batch may go in pieces, weighted by their tokens. Shards need as many passes in every process."""
         accelerator, is_sharded, mask = self.accelerator, self.whole_policy.is_sharded, batch.samples.response_mask
         options = {"scale_wrt_gas": False} if accelerator.distributed_type == DistributedType.DEEPSPEED else {}
-        pieces = torch.arange(len(mask)).split(len(mask) if is_sharded else batch.samples.rows_per_pass)
+        pieces = torch.arange(len(mask)).split(len(mask) if is_sharded else batch.samples.rows_per_pass(len(mask)))
         statistics: defaultdict[str, float] = defaultdict(float)
         for rows in pieces:
             weight = (mask[rows].sum() / mask.sum()).item()
