@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import kstest, norm
-from tiny import TEST_KEY, texts_of
+from tiny import TEST_KEY, mean_score, texts_of
 
 from trl_watermark import Detector, WatermarkError
 from trl_watermark.detectors.cleaning import normalize
@@ -130,3 +130,24 @@ def test_the_margin_grows_with_length_and_sameness():
     # Any two of these tokens have a dot product of 512 × 0.01, so n of them have a sameness of 0.01 n.
     assert [margin(torch.full((n, 512), 0.1)) for n in (50, 400, 5000)] == pytest.approx([1.06, 1.3, 2.0], abs=1e-3)
     assert margin(torch.eye(512) * 512**0.5) == 1.06
+
+
+def trained_against_filler(run, marked, sign=1):
+    """A detector whose gate has seen one word put after each word, and the texts that it hasn't seen."""
+    detector = Detector.from_pretrained(run)
+    detector.state["matrix"] *= sign
+    random.seed(0), torch.manual_seed(0)
+    filled = [text.replace(" ", f" {marked[0].split()[0]} ") for text in marked]
+    for index in range(len(marked) // 2):
+        detector.update_on_edits([marked[index]], [filled[index]])
+    return detector, filled[len(marked) // 2 :]
+
+
+def test_the_gate_learns_nothing_from_the_key(run, marked):
+    ours, opposite = (trained_against_filler(run, marked, sign)[0].gate.state_dict() for sign in (1, -1))
+    assert all(torch.equal(ours[name], opposite[name]) for name in ours)
+
+
+def test_the_gate_learns_to_doubt_what_an_edit_added(run, detector, marked):
+    trained, held_out = trained_against_filler(run, marked)
+    assert mean_score(trained, held_out) > max(mean_score(detector, held_out), 0) + 1

@@ -13,7 +13,7 @@ from tiny import texts_of, trlwm
 from transformers import AutoTokenizer, BartConfig, BartForConditionalGeneration
 
 from trl_watermark import WatermarkError
-from trl_watermark.attacks.paraphrase import meaning_kept, wording_kept
+from trl_watermark.attacks.paraphrase import Paraphraser, meaning_kept, wording_kept
 from trl_watermark.attacks.text import Editor, TextAttack
 from trl_watermark.attacks.weights import pruned, quantized
 from trl_watermark.detectors.base import Evidence
@@ -206,3 +206,24 @@ def test_a_longer_evaluation_judges_only_what_is_new(tmp_path):
     resumed = cached()
     assert [found.score for found in resumed(texts)] == list(map(len, texts))
     assert resumed(edited("spacing:1", texts)) == resumed(texts) and asked == texts[-2:]
+
+
+def test_dropping_finished_rows_changes_no_paraphrase():
+    rewriter = Paraphraser("google/flan-t5-small")
+    pieces = ["Translate to German: " + " ".join(PROSE.split()[:count]) for count in (2, 26, 4, 12, 7, 18)]
+    inputs = rewriter.tokenizer(pieces, padding=True, return_tensors="pt")
+    plain = rewriter.model.generate(**inputs, max_length=24)
+    ours = rewriter._generate(inputs.input_ids, inputs.attention_mask, 24, top_k=1)
+    assert min(map(len, ours)) < 20
+    assert [ids + [0] * (24 - len(ids)) for ids in ours] == plain.tolist()
+
+
+@pytest.mark.parametrize("kind", [None, RedGreen, SynthID, ExponentialMinimum, InverseTransform])
+def test_full_length_keeps_every_method_from_stopping(kind, base_model):
+    model, tokenizer = load_causal_lm(base_model)
+    model.generation_config.eos_token_id = list(range(0, 512, 2))
+    writer = model if kind is None else kind(model, tokenizer, seed=1)
+    for full_length in (False, True):
+        (samples,) = methods.Bench(None, model, tokenizer, 24, full_length)._sample(writer, [[301]] * 8)
+        assert bool(samples.stopped.any()) != full_length
+    assert samples.response_mask.sum() == 8 * 24

@@ -126,6 +126,22 @@ def test_resuming_gives_the_weights_of_an_unbroken_run(trainer_for, tmp_path, lo
         assert torch.equal(ours, theirs)
 
 
+def test_a_checkpoint_of_format_1_resumes_with_the_gates_texts(trainer_for, tmp_path):
+    options = {"max_steps": 3, "save_strategy": "steps", "save_steps": 2}
+    unbroken = trainer_for(**options)
+    unbroken.train()
+    path = tmp_path / "out-detector/checkpoints/checkpoint-2.pt"
+    state = torch.load(path)
+    stored = state["watermark"]["detector_training"]
+    del stored["matrices"]
+    stored["unmarked"] = stored["marked"]
+    torch.save(state | {"version": 1}, path)
+    resumed = trainer_for(**options)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "out/checkpoint-2"))
+    ours, theirs = (len(trainer.detector.training_state()["matrices"]) for trainer in (resumed, unbroken))
+    assert ours == theirs > len(stored["marked"]) > 0
+
+
 def test_saved_adapter_carries_the_mark_and_no_secret(trainer_for, tmp_path, base_model, tokenizer):
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(base_model), LoraConfig(r=4, target_modules=["q_proj"]))
     trainer = trainer_for(model=model, lora=False, save_strategy="steps", save_steps=1)

@@ -24,7 +24,7 @@ Record = TypeVar("Record", bound=BaseModel)
 
 @dataclass(frozen=True)
 class Format:
-    """A kind of stored document, and the version that this release writes."""
+    """A kind of stored document, and the version that this release writes. It reads the earlier ones too."""
 
     name: str
     version: int
@@ -35,10 +35,10 @@ class Format:
     def unstamp(self, document: Any, source: Path) -> dict[str, Any]:
         if not isinstance(document, dict) or document.get("format") != f"trl-watermark/{self.name}":
             raise WatermarkError(f"{source} is not a trl-watermark {self.name} file.")
-        if document.get("version") != self.version:
+        if document.get("version") not in range(1, self.version + 1):
             raise WatermarkError(
                 f"{source} has {self.name} format {document.get('version')!r}, and this release reads "
-                f"{self.version}. Upgrade trl-watermark."
+                f"up to {self.version}. Upgrade trl-watermark."
             )
         return {name: value for name, value in document.items() if name not in ("format", "version")}
 

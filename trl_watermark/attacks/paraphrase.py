@@ -7,14 +7,17 @@ from typing import Any
 
 import sentencex
 import torch
+from torch import Tensor
 from torch.nn.functional import cosine_similarity
 from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers.modeling_outputs import BaseModelOutput
 
 from trl_watermark.errors import loading
 from trl_watermark.models import default_device
 
 MEANING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-BATCH_SIZE = 32
+BATCH_SIZE = 96
+ENDED_SHARE = 0.2
 MAX_INPUT_TOKENS = 512
 
 
@@ -75,16 +78,45 @@ class Paraphraser:
         sampling: dict[str, Any] = {"top_p": 0.75, "top_k": 0}
         if not self.preset.has_control_codes:
             sampling = {"temperature": max(strength, 0.01), "top_k": 50}
-        ids = self.model.generate(
-            input_ids=inputs.input_ids.to(self.model.device),
-            attention_mask=inputs.attention_mask.to(self.model.device),
-            do_sample=True,
-            num_beams=1,
-            min_length=0,
-            max_length=min(limit, inputs.input_ids.shape[1] * 5 // 4 + 4),
-            **sampling,
-        )
+        max_length = min(limit, inputs.input_ids.shape[1] * 5 // 4 + 4)
+        inputs = inputs.to(self.model.device)
+        ids = self._generate(inputs.input_ids, inputs.attention_mask, max_length, **sampling)
         return self.tokenizer.batch_decode(ids, skip_special_tokens=True)
+
+    @torch.no_grad()
+    def _generate(self, ids: Tensor, mask: Tensor, max_length: int, **sampling: Any) -> list[list[int]]:
+        """`generate` carries finished rows to the end, so it is paused now and then to drop them."""
+        stops = torch.tensor(self.model.generation_config.eos_token_id, device=ids.device)
+
+        def has_ended(sequences: Tensor) -> Tensor:
+            return torch.isin(sequences[:, 1:], stops).any(1) | (sequences.shape[1] >= max_length)
+
+        def pause(sequences: Tensor, *_: Any, **__: Any) -> Tensor:
+            return (has_ended(sequences).float().mean() >= ENDED_SHARE).expand(len(sequences))
+
+        states = self.model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
+        rows, so_far, written = torch.arange(len(ids), device=ids.device), {}, {}
+        while len(rows):
+            output = self.model.generate(
+                encoder_outputs=BaseModelOutput(states[rows]),
+                attention_mask=mask[rows],
+                do_sample=True,
+                num_beams=1,
+                min_length=0,
+                max_length=max_length,
+                stopping_criteria=[pause],
+                use_cache=True,
+                return_dict_in_generate=True,
+                **sampling,
+                **so_far,
+            )
+            written.update(zip(rows.tolist(), output.sequences.tolist(), strict=True))
+            going_on = (~has_ended(output.sequences)).nonzero()[:, 0]
+            output.cache.batch_select_indices(going_on)
+            rows, ids = rows[going_on], output.sequences[going_on]
+            # Without the mask, `generate` would read the cached tokens again.
+            so_far = {"decoder_input_ids": ids, "decoder_attention_mask": torch.ones_like(ids), "cache": output.cache}
+        return list(written.values())
 
 
 @torch.no_grad()

@@ -6,7 +6,17 @@ from pathlib import Path
 from trl_watermark.cli.terminal import count
 from trl_watermark.errors import WatermarkError, require_known
 
-SETTINGS = ("texts", "tokens", "prompts", "domains", "negatives", "attacks", "baselines", "finetune_texts")
+SETTINGS = (
+    "texts",
+    "tokens",
+    "full_length",
+    "prompts",
+    "domains",
+    "negatives",
+    "attacks",
+    "baselines",
+    "finetune_texts",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--recipe", metavar="NAME|FILE", help="a YAML file of settings, or a shipped one such as 'full'")
     add("--texts", metavar="N", type=count, help="texts for each figure (64)")
     add("--tokens", metavar="N", type=count, help="most tokens in each text (128)")
+    add("--full-length", action="store_true", default=None, help="let no text end before --tokens")
     add("--prompts", metavar="ID|FILE", help="prompts that the model wasn't trained on (the run's held-out ones)")
     add("--domain", dest="domains", metavar="ID|FILE", action="append", help="more prompts, reported apart")
     add("--negatives", metavar="ID|FILE", action="append", help="more unmarked texts, reported by file name")

@@ -127,6 +127,10 @@ class Detector(ABC):
     def update(self, marked_texts: Sequence[str]) -> dict[str, float]:
         """Learn from the policy's latest texts, and return metrics to log."""
 
+    def update_on_edits(self, originals: Sequence[str], edited: Sequence[str]) -> dict[str, float]:
+        """What the trainer calls. Override it to see each text as it was before its attack too."""
+        return self.update(edited)
+
     def calibrate(self, negatives: Negatives) -> None:  # noqa: B027
         """Fix the p-values after the last update, for a detector that takes them from data."""
 

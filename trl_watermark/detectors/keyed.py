@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, normalize
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_watermark.detectors.base import Detector, Evidence, Negatives, Passage
@@ -18,17 +18,17 @@ from trl_watermark.detectors.features import Basis, TokenFeatures, entropy_fact,
 from trl_watermark.detectors.gate import Gate
 from trl_watermark.detectors.key import Key
 from trl_watermark.detectors.passages import MIN_TOKENS_TO_SEARCH, Search
-from trl_watermark.detectors.reading import Window, read_windows
+from trl_watermark.detectors.reading import WINDOW_TOKENS, Window, read_windows
 from trl_watermark.detectors.tally import MIN_MARGIN, Tally, tail_probability, z_scores
 from trl_watermark.detectors.text import Runs, character_spans, fresh_tokens, tokenize
-from trl_watermark.models import stop_token_ids
+from trl_watermark.models import context_length, stop_token_ids
 
 FIT_TOKENS = 96
-NEGATIVE_TOKENS = 32
-TOKENS_PER_UPDATE = 512
+TOKENS_PER_UPDATE = 288
 REPLAY_TEXTS = 1024
 GATE_STEPS = 4
-GATE_PAIRS = 64
+GATE_TEXTS = 32
+TYPICAL_STRENGTH = 0.4  # A marked text's score, over the root of its length.
 TEXTS_PER_PASS = 256
 
 
@@ -41,7 +41,7 @@ class KeyedDetector(Detector):
         "output_size": 512,
         "constant_share": 0.35,
         "num_fit_texts": 128,
-        "learning_rate": 0.005,
+        "learning_rate": 0.01,
     }
 
     def __init__(self, backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, key: Key, **settings: Any):
@@ -51,8 +51,8 @@ class KeyedDetector(Detector):
         self._require_between(0, math.inf, "learning_rate")
         self.gate = Gate().to(backbone.device)
         self._optimizer: torch.optim.Optimizer | None = None
-        self._marked: deque[TokenFeatures] = deque(maxlen=REPLAY_TEXTS)
-        self._unmarked: list[TokenFeatures] = []
+        # Edited texts, each with the key matrix that its original favours.
+        self._marked: deque[tuple[TokenFeatures, Tensor]] = deque(maxlen=REPLAY_TEXTS)
 
     @cached_property
     def basis(self) -> Basis:
@@ -136,8 +136,7 @@ class KeyedDetector(Detector):
 
     @torch.no_grad()
     def prepare(self, negatives: Negatives) -> None:
-        count = self.settings["num_fit_texts"]
-        sampled = negatives.sampled(count, FIT_TOKENS)
+        sampled = negatives.sampled(self.settings["num_fit_texts"], FIT_TOKENS)
         windows = read_windows(self.backbone, tokenize(sampled, self.tokenizer))
         # The first position is an attention sink, whose state is unlike any other.
         hidden = torch.cat([states[1:] for _, states in windows])
@@ -147,26 +146,33 @@ class KeyedDetector(Detector):
         basis = Basis.fit(self.backbone, hidden, neutral_tokens=neutral, **sizes)
         matrix = self.key.gaussian(basis.hidden_axes.shape[1] + 1, basis.output_axes.shape[1])
         self.state = {**vars(basis), "matrix": matrix.to(hidden.device)}
-        if self.settings["learning_rate"] > 0:
-            texts = negatives.attacked(sampled[: count // 2] + negatives.human(count // 2, NEGATIVE_TOKENS))
-            self._unmarked = self._read_openings(texts, NEGATIVE_TOKENS)
 
     def update(self, marked_texts: Sequence[str]) -> dict[str, float]:
+        return self.update_on_edits(marked_texts, marked_texts)
+
+    def update_on_edits(self, originals: Sequence[str], edited: Sequence[str]) -> dict[str, float]:
+        """The pairwise loss, averaged over keys.
+
+        Under the real key the gate could gain by trusting whatever an edit adds that this key happens to like, and
+        unmarked texts would gain as much.
+        """
         if self.settings["learning_rate"] == 0:
             return {}
-        self._marked.extend(self._read_openings(_within_budget(marked_texts, self.tokenizer), TOKENS_PER_UPDATE))
-        if not self._marked or not self._unmarked:
+        count = _num_within_budget(originals, self.tokenizer)
+        read = self._read_openings([*originals[:count], *edited[:count]])
+        for before, after in zip(originals[:count], edited[:count], strict=True):
+            if before in read and after in read:
+                self._marked.append((read[after], _favoured_matrix(read[before])))
+        if not self._marked:
             return {}
         for _ in range(GATE_STEPS):
-            marked = self._scores(random.choices(self._marked, k=GATE_PAIRS), self.state["matrix"])
-            # Any key is the same to unmarked text, and a new one each step keeps the gate from memorising the pool.
-            other_matrix = torch.randn_like(self.state["matrix"])
-            unmarked = self._scores(random.choices(self._unmarked, k=GATE_PAIRS // 4), other_matrix)
+            marked = torch.stack([self._score(*drawn) for drawn in random.choices(self._marked, k=GATE_TEXTS)])
+            unmarked = torch.randn_like(marked)  # Their distribution over keys, whatever the gate and the edit.
             loss = -logsigmoid(marked[:, None] - unmarked[None]).mean()
             self._gate_optimizer().zero_grad()
             loss.backward()
             self._gate_optimizer().step()
-        return {"loss": loss.item(), "margin": (marked.mean() - unmarked.mean()).item()}
+        return {"loss": loss.item(), "margin": marked.mean().item()}
 
     @torch.no_grad()
     def token_rewards(self, hidden: Tensor, logprobs: Tensor) -> Tensor:
@@ -201,31 +207,36 @@ class KeyedDetector(Detector):
     def training_state(self) -> dict[str, Any]:
         return {
             "optimizer": self._gate_optimizer().state_dict(),
-            "marked": [tuple(features) for features in self._marked],
-            "unmarked": [tuple(features) for features in self._unmarked],
+            "marked": [tuple(features) for features, _ in self._marked],
+            "matrices": [matrix for _, matrix in self._marked],
         }
 
     def load_training_state(self, state: dict[str, Any]) -> None:
         self._gate_optimizer().load_state_dict(state["optimizer"])
-        self._marked = deque((TokenFeatures(*features) for features in state["marked"]), REPLAY_TEXTS)
-        self._unmarked = [TokenFeatures(*features) for features in state["unmarked"]]
+        texts = [TokenFeatures(*features) for features in state["marked"]]
+        # Checkpoint format 1 kept no originals, so its texts stand for their own.
+        matrices = state.get("matrices") or map(_favoured_matrix, texts)
+        self._marked = deque(zip(texts, matrices, strict=True), REPLAY_TEXTS)
 
     def _gate_optimizer(self) -> torch.optim.Optimizer:
         if self._optimizer is None:  # Made late: the first optimiser in a process takes a second to import.
             self._optimizer = torch.optim.AdamW(self.gate.parameters(), self.settings["learning_rate"])
         return self._optimizer
 
-    def _read_openings(self, texts: Sequence[str], limit: int) -> list[TokenFeatures]:
-        openings = [ids[:limit] for ids in tokenize(texts, self.tokenizer)]
+    def _read_openings(self, texts: Sequence[str]) -> dict[str, TokenFeatures]:
+        """The first window of each text that has a token to score."""
+        distinct = list(dict.fromkeys(texts))
+        limit = min(WINDOW_TOKENS, context_length(self.backbone))
+        openings = [ids[:limit] for ids in tokenize(distinct, self.tokenizer)]
         parts = self.features(openings, read_windows(self.backbone, openings))
-        return [features for _, features in parts if len(features.tokens)]
+        return {distinct[index]: features for index, features in parts if len(features.tokens)}
 
     def _whole_text_evidence(self, tally: Tally) -> Evidence:
         score = tally.scores(self.state["matrix"])
         return Evidence(score.item(), tally.p_values(score).item(), tally.num_tokens)
 
-    def _scores(self, texts: Sequence[TokenFeatures], matrix: Tensor) -> Tensor:
-        return torch.stack([z_scores((self.gate(text) * text.contexts).T @ text.residuals, matrix) for text in texts])
+    def _score(self, text: TokenFeatures, matrix: Tensor) -> Tensor:
+        return z_scores((self.gate(text) * text.contexts).T @ text.residuals, matrix)
 
 
 @torch.no_grad()
@@ -250,7 +261,13 @@ def joint_evidence(detectors: Sequence[KeyedDetector], texts: Sequence[str]) -> 
     return found
 
 
-def _within_budget(texts: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> Sequence[str]:
-    """The first few texts, so that an update costs little beside the policy's."""
+def _favoured_matrix(text: TokenFeatures) -> Tensor:
+    """The mean of the key matrices that could have marked this text."""
+    direction = normalize(text.contexts.T @ text.residuals, dim=(0, 1))
+    return TYPICAL_STRENGTH * math.sqrt(len(text.tokens)) * direction
+
+
+def _num_within_budget(texts: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> int:
+    """How many texts to read, so that an update costs little beside the policy's."""
     mean_length = sum(map(len, tokenize(texts, tokenizer))) / len(texts)
-    return texts[: math.ceil(TOKENS_PER_UPDATE / max(mean_length, 1))]
+    return math.ceil(TOKENS_PER_UPDATE / max(mean_length, 1))

@@ -51,6 +51,7 @@ class Bench:
     starting_model: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
     num_tokens: int
+    full_length: bool = False
 
     def write(self, name: str, prompts: Sequence[Prompt], writer: Callable[[], Writer]) -> Written:
         """`writer` is called only if something is missing from the cache."""
@@ -112,9 +113,8 @@ class Bench:
         return Method(name, self.write(label, prompts, tuned), self.cached(name, rival.evidence))
 
     def _sample(self, writer: Writer, ids: Sequence[list[int]]) -> Iterator[Samples]:
-        if isinstance(writer, Baseline):
-            return sample_in_batches(writer.model, self.tokenizer, ids, self.num_tokens, writer.new_processor)
-        return sample_in_batches(writer, self.tokenizer, ids, self.num_tokens)
+        model, processor = (writer.model, writer.new_processor) if isinstance(writer, Baseline) else (writer, None)
+        return sample_in_batches(model, self.tokenizer, ids, self.num_tokens, processor, may_stop=not self.full_length)
 
     def _costed(self, writer: Writer, ids: Sequence[list[int]]) -> dict[str, Any]:
         start, written = self.starting_model, Written([], [], [])

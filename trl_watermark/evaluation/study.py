@@ -69,8 +69,10 @@ class Study:
 
         self.detector = Detector.from_pretrained(subject.detector, dtype=None)
         self.weights = weight_hashes(subject.model)
-        self.cache = Cache(cache_folder, [self.weights, self.detector.id])
-        self.bench = Bench(self.cache, subject.load_starting_model(self.detector), self.tokenizer, suite.tokens)
+        scope = [self.weights, self.detector.id]
+        self.cache = Cache(cache_folder, [*scope, "full length"] if suite.full_length else scope)
+        starting_model = subject.load_starting_model(self.detector)
+        self.bench = Bench(self.cache, starting_model, self.tokenizer, suite.tokens, suite.full_length)
         self.editor = Editor(corpus_passages("train", 2000, 64), random.Random())
 
     def run(self) -> tuple[Report, list[Result]]:

@@ -17,6 +17,7 @@ class Suite(BaseModel):
     # From each source. At most, and by default, `texts`.
     unmarked_texts: int | None = Field(default=None, ge=MIN_TEXTS)
     tokens: int = Field(ge=1)
+    full_length: bool = False  # Bars the stop tokens, for every method, so that each text has all its `tokens`.
     lengths: list[int] = []
     attacks: list[str] = []
     baselines: list[BaselineName] = []

@@ -102,6 +102,7 @@ def sample(
     stop_ids: Sequence[int],
     temperature: float = 1.0,
     processor: Processor | None = None,
+    may_stop: bool = True,
 ) -> Samples:
     """Sample from the model's own distribution. Penalties and cut-offs in its generation config don't apply."""
     decoder = model if isinstance(model, Decoder) else Decoder(model)
@@ -117,6 +118,8 @@ def sample(
     rows = torch.arange(len(prompts), device=device)  # Those still in the decoder's batch.
     for step in range(max_new_tokens):
         logprobs = logprobs_of(decoder.model, state, temperature)
+        if not may_stop:
+            logprobs = logprobs.index_fill(1, stops, -torch.inf).log_softmax(-1)
         if processor is not None:
             logprobs = processor(torch.cat([prompt_ids, ids[:, :step]], 1), logprobs)
         tokens = draw(logprobs)
@@ -144,12 +147,14 @@ def sample_in_batches(
     max_new_tokens: int,
     new_processor: Callable[[], Processor] | None = None,
     batch_size: int = 64,
+    may_stop: bool = True,
 ) -> Iterator[Samples]:
     """Sample at temperature 1, with a processor of its own for each batch."""
     stop_ids = stop_token_ids(model, tokenizer)
     for start in range(0, len(prompts), batch_size):
         processor = new_processor() if new_processor else None
-        yield sample(model, prompts[start : start + batch_size], max_new_tokens, stop_ids, processor=processor)
+        batch = prompts[start : start + batch_size]
+        yield sample(model, batch, max_new_tokens, stop_ids, processor=processor, may_stop=may_stop)
 
 
 def sample_texts(

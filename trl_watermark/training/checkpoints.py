@@ -10,7 +10,7 @@ import torch
 from trl_watermark.errors import WatermarkError
 from trl_watermark.files import Format, replacing
 
-CHECKPOINT_FORMAT = Format("checkpoint", 1)
+CHECKPOINT_FORMAT = Format("checkpoint", 2)
 
 # Among several CPU processes accelerate names the device "cpu:0", which `torch.load` doesn't know.
 torch.serialization.register_package(11, lambda _: None, lambda data, place: data if place == "cpu:0" else None)

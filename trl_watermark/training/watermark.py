@@ -139,7 +139,7 @@ class Watermark:
             return {}
         self.is_calibrated = False
         texts = gather_object(list(texts))
-        metrics = self.detector.update(self.negatives.attacked(texts)) if is_main() else {}
+        metrics = self.detector.update_on_edits(texts, self.negatives.attacked(texts)) if is_main() else {}
         copy_from_main(self.detector.state_dict().values())
         return {f"detector/{name}": value for name, value in metrics.items()}
 
