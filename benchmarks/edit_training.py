@@ -38,7 +38,7 @@ class Trial:
         start = self.detector.backbone
         hidden = texts.states_in(start)
         theirs, ours = logprobs_of(start, hidden), logprobs_of(model, texts.read_by(model))
-        gain = ((ours.exp() - theirs.exp()) * self.detector.token_rewards(hidden, theirs)).sum(-1)
+        gain = ((ours.exp() - theirs.exp()) * self.detector.token_rewards(hidden)).sum(-1)
         return torch.stack([gain.mean(), kl_divergence(ours, theirs).mean()])
 
     def edited(self, model, name: str):

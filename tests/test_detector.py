@@ -76,7 +76,7 @@ def test_pasted_text_reads_like_the_original():
 
 
 def test_stop_tokens_have_no_score(detector):
-    rewards = detector.token_rewards(torch.randn(4, 64), torch.randn(4, 512).log_softmax(-1))
+    rewards = detector.token_rewards(torch.randn(4, 64))
     assert rewards[:, 0].abs().max() < 1e-4 < 0.5 < rewards.std()
 
 
@@ -151,3 +151,8 @@ def test_the_gate_learns_nothing_from_the_key(run, marked):
 def test_the_gate_learns_to_doubt_what_an_edit_added(run, detector, marked):
     trained, held_out = trained_against_filler(run, marked)
     assert mean_score(trained, held_out) > max(mean_score(detector, held_out), 0) + 1
+
+
+def test_training_the_gate_leaves_the_policys_reward_and_so_its_kl_alone(run, detector, marked):
+    hidden = torch.randn(4, 64)
+    assert torch.equal(trained_against_filler(run, marked)[0].token_rewards(hidden), detector.token_rewards(hidden))

@@ -83,7 +83,7 @@ def test_chunked_loss_has_the_gradient_of_the_plain_one(trainer_for, lora):
     logprobs = policy.lm_head(samples.read_by(policy))[mask].log_softmax(-1)
     reference = trainer.ref_model.lm_head(rollout.ref_hidden)[mask].log_softmax(-1)
     ratios = (logprobs.gather(1, samples.response_ids[mask][:, None])[:, 0] - samples.logprobs[mask]).exp()
-    scores = trainer.detector.token_rewards(rollout.ref_hidden[mask], reference)
+    scores = trainer.detector.token_rewards(rollout.ref_hidden[mask])
     objective = ratios * rollout.advantages[mask] + budget.beta * budget.tilt * (logprobs.exp() * scores).sum(-1)
     plain = (
         budget.beta * kl_divergence(logprobs, reference) + 0.05 * kl_divergence(reference, logprobs) - objective

@@ -1,6 +1,7 @@
 # Every attack and rival that a small machine can hold. It takes many hours on a CPU, and can be stopped and run again.
 texts: 500
 tokens: 200
+full_length: true
 lengths: [32, 48, 64, 96, 128]
 baselines: [kgw, exp, its, synthid, no-ft]
 attacks:

@@ -75,11 +75,6 @@ class Basis:
         return (backbone.get_output_embeddings().weight.float() - self.output_mean) @ self.output_axes
 
 
-def entropy_fact(logprobs: Tensor, probabilities: Tensor) -> Tensor:
-    """(..., vocabulary) to (..., 1), on a scale of about −1 to 1."""
-    return -(probabilities * logprobs).sum(-1, keepdim=True) / 3 - 1
-
-
 @torch.no_grad()
 def read_features(
     backbone: PreTrainedModel,
@@ -123,7 +118,8 @@ def _predict(backbone: PreTrainedModel, outputs: Tensor, hidden: Tensor, tokens:
     logprobs = logprobs_of(backbone, hidden)
     probabilities = logprobs.exp()
     expected = (probabilities.to(outputs.dtype) @ outputs).float()
-    return expected, entropy_fact(logprobs, probabilities), -logprobs.gather(1, tokens[:, None])[:, 0]
+    entropy = -(probabilities * logprobs).sum(-1, keepdim=True) / 3 - 1  # On a scale of about −1 to 1.
+    return expected, entropy, -logprobs.gather(1, tokens[:, None])[:, 0]
 
 
 def _earlier_uses(ids: Sequence[int]) -> list[int]:

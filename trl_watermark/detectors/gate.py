@@ -17,14 +17,10 @@ class Gate(nn.Module):
         self.state_network = _network(inputs=1, width=4)
         self.token_network = _network(inputs=6, width=16)
 
-    def state_weights(self, state_facts: Tensor) -> Tensor:
-        """The factor that is known before a token is drawn, and that the policy's reward shares. (..., 1)."""
-        return 2 * torch.sigmoid(self.state_network(state_facts))
-
     def forward(self, features: TokenFeatures) -> Tensor:
         """(tokens, 1). In an unedited text every token is the model's own, so doubting any would only lose signal."""
         trust = 2 * torch.sigmoid(features.damage * self.token_network(features.token_facts))
-        return self.state_weights(features.state_facts) * trust
+        return 2 * torch.sigmoid(self.state_network(features.state_facts)) * trust
 
 
 def _network(inputs: int, width: int) -> nn.Sequential:

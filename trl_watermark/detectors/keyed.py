@@ -14,7 +14,7 @@ from torch.nn.functional import logsigmoid, normalize
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_watermark.detectors.base import Detector, Evidence, Negatives, Passage
-from trl_watermark.detectors.features import Basis, TokenFeatures, entropy_fact, read_features
+from trl_watermark.detectors.features import Basis, TokenFeatures, read_features
 from trl_watermark.detectors.gate import Gate
 from trl_watermark.detectors.key import Key
 from trl_watermark.detectors.passages import MIN_TOKENS_TO_SEARCH, Search
@@ -175,12 +175,12 @@ class KeyedDetector(Detector):
         return {"loss": loss.item(), "margin": marked.mean().item()}
 
     @torch.no_grad()
-    def token_rewards(self, hidden: Tensor, logprobs: Tensor) -> Tensor:
-        """The reward for every candidate token, (positions, vocabulary), from the backbone's view of each position."""
-        weights = self.gate.state_weights(entropy_fact(logprobs, logprobs.exp()))
-        # A verdict ignores the gate's overall scale, so the reward must too. Zero is a typical state.
-        typical = self.gate.state_weights(weights.new_zeros(1))
-        return (self.basis.contexts(hidden) * weights / typical) @ self._token_scores
+    def token_rewards(self, hidden: Tensor) -> Tensor:
+        """The reward for every candidate token, (positions, vocabulary), from the backbone's view of each position.
+
+        The gate has no part in it, or the mark's KL would drift as the gate learned.
+        """
+        return self.basis.contexts(hidden) @ self._token_scores
 
     def hidden_directions(self, model: PreTrainedModel) -> Tensor:
         """(context, hidden): adding `context @ directions` to `model`'s last state adds scores to its logits.

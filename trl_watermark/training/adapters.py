@@ -132,7 +132,7 @@ def _cost_and_reward(unmarked: Any, samples: Samples, detector: KeyedDetector) -
     kl = reward = 0.0
     for rows in vocabulary_chunks(len(read), read.device):
         ours, theirs = logprobs_of(unmarked, with_edit[rows]), logprobs_of(unmarked, without[rows])
-        rewards = detector.token_rewards(read[rows], logprobs_of(backbone, read[rows]))
+        rewards = detector.token_rewards(read[rows])
         width = min(rewards.shape[1], ours.shape[1])
         kl += ppo.expectation(ours.exp(), ours - theirs).sum().item()
         reward += ppo.expectation((ours.exp() - theirs.exp())[:, :width], rewards[:, :width]).sum().item()

@@ -57,7 +57,7 @@ class WatermarkConfig:
     head_start: bool = _option(True, "Start from the keyed reward's closed-form optimum.")
     attacks: list[str] = _option(
         ["none", "substitute:0.2", "substitute:0.3", "substitute:0.4"],
-        "Edits to the detector's training texts, of both classes. Each text draws one.",
+        "Edits to the detector's training texts. Each text draws one.",
     )
     check_texts: int = _option(64, "Texts in the check that ends training. 0 skips it.")
     check_tokens: int = _option(128, "Most tokens in each of them.")

@@ -20,7 +20,7 @@ from trl_watermark.detectors.keyed import KeyedDetector
 from trl_watermark.errors import WatermarkError
 from trl_watermark.evaluation.negatives import TrainingNegatives
 from trl_watermark.generation.sampler import Samples
-from trl_watermark.models import load_causal_lm, logprobs_of, require_supported_head
+from trl_watermark.models import load_causal_lm, require_supported_head
 from trl_watermark.training import edit, head_start, lora
 from trl_watermark.training.budget import KLBudget
 from trl_watermark.training.config import WatermarkConfig
@@ -118,8 +118,8 @@ class Watermark:
         """The keyed detector's reward for every candidate token, (positions, vocabulary)."""
         assert self.keyed is not None
         if backbone_hidden is None:
-            return self.keyed.token_rewards(ref_hidden, ref_logprobs)
-        rewards = self.keyed.token_rewards(backbone_hidden, logprobs_of(self.keyed.backbone, backbone_hidden))
+            return self.keyed.token_rewards(ref_hidden)
+        rewards = self.keyed.token_rewards(backbone_hidden)
         # Two models with one vocabulary may still pad their logits to different widths.
         return torch.nn.functional.pad(rewards, (0, ref_logprobs.shape[-1] - rewards.shape[-1]))
 
