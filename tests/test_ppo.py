@@ -73,7 +73,7 @@ def test_exact_reward_gradient_is_the_mean_of_the_sampled_one():
 
 def test_alpha_divides_the_budget():
     shares = [KLBudget(alpha, 0.12, None).watermark_share for alpha in (0, 0.5, 1)]
-    assert shares == pytest.approx([0.102, 0.084, 0], abs=1e-4)
+    assert shares == pytest.approx([0.0984, 0.084, 0], abs=1e-4)
 
 
 @pytest.mark.parametrize(("fixed", "kl", "direction"), [(None, 0.2, 1), (None, 0.05, -1), (0.1, 0.2, 0)])

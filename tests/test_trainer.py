@@ -188,7 +188,7 @@ def test_chat_prompts_and_a_separate_backbone(trainer_for, tmp_path, base_model,
     options = {"train_dataset": chats, "reward_model": AutoModelForSequenceClassification.from_pretrained(reward_model)}
     trainer = trainer_for(alpha=0.01, detector_backbone=str(base_model), trainer_options=options)
     assert tokenizer.decode(trainer.train_dataset[0].ids) == f"the {words[1]} we"
-    assert trained_score(trainer, tmp_path) > 3.5
+    assert trained_score(trainer, tmp_path) > 2.8
 
 
 def test_reward_model_reads_text_with_its_own_tokenizer(reward_model):

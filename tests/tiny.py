@@ -29,7 +29,7 @@ def small_trainer(folder, base_model, tokenizer, words, model=None, lora=True, t
         "detector_settings": {"num_fit_texts": 32},
     }
     if settings.get("alpha", 0) < 0.1:
-        defaults["kl_budget"] = 0.1242  # Gives the mark 0.106 nats a token, which the tests' thresholds assume.
+        defaults["kl_budget"] = 0.1288  # Gives the mark 0.106 nats a token, which the tests' thresholds assume.
     options = {
         "train_dataset": [{"prompt": " ".join(words[i : i + 2 + i % 3])} for i in range(128)],
         "peft_config": LoraConfig(r=8, target_modules="all-linear") if lora else None,

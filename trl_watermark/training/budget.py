@@ -9,7 +9,7 @@ MIN_BETA, MAX_BETA = 0.005, 5.0
 ADAPTATION_RATE = 0.05
 # The mark's share of the budget, by α. It falls slowly at first, because alignment gains much from little KL. It never
 # gets all: gradient noise takes some, and the mark costs more on text unlike the training prompts.
-SHARES = {0: 0.85, 0.25: 0.725, 0.5: 0.7, 0.75: 0.426, 1: 0}
+SHARES = {0: 0.82, 0.25: 0.725, 0.5: 0.7, 0.75: 0.426, 1: 0}
 
 
 @dataclass
