@@ -9,6 +9,7 @@ from trl_watermark.cli.main import main
 from trl_watermark.detectors.key import Key
 from trl_watermark.generation.sampler import sample_texts
 from trl_watermark.models import load_causal_lm
+from trl_watermark.training.budget import SHARES
 
 TEST_KEY = Key(bytes(range(32)))
 
@@ -29,7 +30,7 @@ def small_trainer(folder, base_model, tokenizer, words, model=None, lora=True, t
         "detector_settings": {"num_fit_texts": 32},
     }
     if settings.get("alpha", 0) < 0.1:
-        defaults["kl_budget"] = 0.1288  # Gives the mark 0.106 nats a token, which the tests' thresholds assume.
+        defaults["kl_budget"] = 0.10557 / SHARES[0]  # The mark's nats a token, which the tests' thresholds assume.
     options = {
         "train_dataset": [{"prompt": " ".join(words[i : i + 2 + i % 3])} for i in range(128)],
         "peft_config": LoraConfig(r=8, target_modules="all-linear") if lora else None,
