@@ -95,7 +95,9 @@ class Paraphraser:
             return (has_ended(sequences).float().mean() >= ENDED_SHARE).expand(len(sequences))
 
         states = self.model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
-        rows, so_far, written = torch.arange(len(ids), device=ids.device), {}, {}
+        rows = torch.arange(len(ids), device=ids.device)
+        so_far: dict[str, Any] = {}
+        written: dict[int, list[int]] = {}
         while len(rows):
             output = self.model.generate(
                 encoder_outputs=BaseModelOutput(states[rows]),

@@ -263,7 +263,8 @@ def joint_evidence(detectors: Sequence[KeyedDetector], texts: Sequence[str]) -> 
 
 def _favoured_matrix(text: TokenFeatures) -> Tensor:
     """The mean of the key matrices that could have marked this text."""
-    direction = normalize(text.contexts.T @ text.residuals, dim=(0, 1))
+    total = text.contexts.T @ text.residuals
+    direction = normalize(total.flatten(), dim=0).view_as(total)
     return TYPICAL_STRENGTH * math.sqrt(len(text.tokens)) * direction
 
 
