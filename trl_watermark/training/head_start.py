@@ -30,7 +30,7 @@ CALIBRATION_TEXTS = 48
 CALIBRATION_TOKENS = 4096
 RIDGE = 0.01
 
-TokenRewards = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+TokenRewards = Callable[[Tensor, Tensor | None], Tensor]
 
 
 @torch.no_grad()
@@ -61,7 +61,7 @@ def tilt_for(
         total = 0.0
         for rows in vocabulary_chunks(len(hidden), hidden.device):
             logprobs = logprobs_of(model, hidden[rows])
-            rewards = token_rewards(hidden[rows], logprobs, None if read is None else read[rows])
+            rewards = token_rewards(hidden[rows], None if read is None else read[rows])
             tilted = (logprobs + tilt * rewards).log_softmax(-1)
             total += kl_divergence(tilted, logprobs).sum().item()
         return total / len(hidden)

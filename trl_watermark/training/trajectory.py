@@ -74,7 +74,7 @@ def _reference_logprobs(
         logprobs = logprobs_of(watermark.reference, hidden[rows])
         chosen[rows] = at_temperature(logprobs, temperature).gather(1, tokens[rows])
         if watermark.keyed is not None:
-            rewards = watermark.token_rewards(hidden[rows], logprobs, None if read is None else read[rows])
+            rewards = watermark.token_rewards(hidden[rows], None if read is None else read[rows])
             marked = ((logprobs + watermark.budget.tilt * rewards) / temperature).log_softmax(-1)
             chosen[rows, 1] = marked.gather(1, tokens[rows])[:, 0]
     plain, marked = (torch.zeros_like(samples.logprobs).masked_scatter(mask, column) for column in chosen.T)

@@ -80,8 +80,7 @@ def _token_terms(
     if args.kl_estimator != "exact" and not args.forward_kl_coef:
         return {"loss": loss, **terms}
 
-    as_detected = logprobs_of(watermark.reference, ref_hidden)
-    ref_logprobs = at_temperature(as_detected, args.temperature)
+    ref_logprobs = at_temperature(logprobs_of(watermark.reference, ref_hidden), args.temperature)
     if args.forward_kl_coef:
         loss = loss + args.forward_kl_coef * kl_divergence(ref_logprobs, logprobs)
     if args.kl_estimator == "exact":
@@ -89,7 +88,7 @@ def _token_terms(
         costs = logprobs.detach() - ref_logprobs
         terms["objective/kl_per_token"] = ppo.expectation(probabilities.detach(), costs)
         if watermark.keyed is not None:
-            rewards = watermark.token_rewards(ref_hidden, as_detected, backbone_hidden)
+            rewards = watermark.token_rewards(ref_hidden, backbone_hidden)
             terms["watermark/token_reward"] = ppo.expectation(probabilities.detach() - ref_logprobs.exp(), rewards)
             # Rollouts' logits are divided by the temperature, so the same mark tilts them further. The reward's
             # weight scales with β, so that the mark keeps its share while β restrains the alignment.

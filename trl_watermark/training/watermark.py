@@ -114,14 +114,15 @@ class Watermark:
         return samples.states_in(self.keyed.backbone)
 
     @torch.no_grad()
-    def token_rewards(self, ref_hidden: Tensor, ref_logprobs: Tensor, backbone_hidden: Tensor | None) -> Tensor:
+    def token_rewards(self, ref_hidden: Tensor, backbone_hidden: Tensor | None) -> Tensor:
         """The keyed detector's reward for every candidate token, (positions, vocabulary)."""
         assert self.keyed is not None
         if backbone_hidden is None:
             return self.keyed.token_rewards(ref_hidden)
         rewards = self.keyed.token_rewards(backbone_hidden)
         # Two models with one vocabulary may still pad their logits to different widths.
-        return torch.nn.functional.pad(rewards, (0, ref_logprobs.shape[-1] - rewards.shape[-1]))
+        width = len(self.reference.get_output_embeddings().weight)
+        return torch.nn.functional.pad(rewards, (0, width - rewards.shape[-1]))
 
     def text_rewards(self, samples: Samples, texts: Sequence[str]) -> Tensor:
         """(1−α)·D on the tokens that earn it, (batch, response). Zero where `token_rewards` carries it instead."""
