@@ -11,8 +11,8 @@ from texts import generate, shuffled_texts
 
 from trl_watermark import Detector
 from trl_watermark.attacks.text import Editor
-from trl_watermark.detectors.gate import Gate
-from trl_watermark.detectors.keyed import KeyedDetector
+from trl_watermark.detectors.keyed.detector import KeyedDetector
+from trl_watermark.detectors.keyed.gate import Gate
 
 
 def frozen_gate(args: argparse.Namespace) -> None:

@@ -10,7 +10,7 @@ from trl_watermark import Detector
 from trl_watermark.evaluation.figures import share, show
 from trl_watermark.generation.sampler import sample_in_batches
 from trl_watermark.models import load_causal_lm
-from trl_watermark.training.run import Run
+from trl_watermark.runs.folder import Run
 
 LENGTHS = ((0, 50), (50, 100), (100, 200), (200, 10**6))
 

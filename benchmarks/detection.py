@@ -13,7 +13,7 @@ from trl_watermark.attacks.text import Editor
 from trl_watermark.data.prompts import Prompt
 from trl_watermark.evaluation.figures import mean, rate, repetition, show
 from trl_watermark.models import last_hidden_states, load_causal_lm, mean_kl
-from trl_watermark.training.recipe import RewardDefinition
+from trl_watermark.runs.recipe import RewardDefinition
 
 KL_TEXTS = 64
 

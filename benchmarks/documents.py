@@ -19,11 +19,11 @@ from transformers import set_seed
 
 from trl_watermark.attacks.weights import WeightAttack
 from trl_watermark.detectors.key import Key
-from trl_watermark.detectors.keyed import KeyedDetector
-from trl_watermark.detectors.passages import Search
-from trl_watermark.detectors.reading import read_windows
-from trl_watermark.detectors.tally import MIN_MARGIN, tail_probability
-from trl_watermark.detectors.text import tokenize
+from trl_watermark.detectors.keyed.detector import KeyedDetector
+from trl_watermark.detectors.keyed.passages import Search
+from trl_watermark.detectors.keyed.tally import MIN_MARGIN, tail_probability
+from trl_watermark.detectors.text.reading import read_windows
+from trl_watermark.detectors.text.tokens import tokenize
 from trl_watermark.evaluation.figures import share, show
 from trl_watermark.generation.sampler import sample_texts
 from trl_watermark.models import load_causal_lm

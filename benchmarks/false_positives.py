@@ -10,11 +10,11 @@ from texts import shuffled_texts
 from trl_watermark.data.readers import read_rows
 from trl_watermark.detectors.base import MIN_SCORED_TOKENS
 from trl_watermark.detectors.key import Key
-from trl_watermark.detectors.keyed import KeyedDetector
-from trl_watermark.detectors.passages import Search
-from trl_watermark.detectors.reading import read_windows
-from trl_watermark.detectors.tally import Tally
-from trl_watermark.detectors.text import tokenize
+from trl_watermark.detectors.keyed.detector import KeyedDetector
+from trl_watermark.detectors.keyed.passages import Search
+from trl_watermark.detectors.keyed.tally import Tally
+from trl_watermark.detectors.text.reading import read_windows
+from trl_watermark.detectors.text.tokens import tokenize
 
 TEMPLATES = (
     "{a}-{b} INFO worker {c} finished job {d} in {a} ms",

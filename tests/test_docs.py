@@ -11,7 +11,7 @@ import yaml
 from tiny import texts_of, trlwm
 
 from trl_watermark.cli.main import COMMANDS
-from trl_watermark.training.recipe import RewardDefinition
+from trl_watermark.runs.recipe import RewardDefinition
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -1,17 +1,22 @@
 """Watermark a language model's weights during its alignment run, and detect its text."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+# `trlwm --help` must not wait for torch, nor detection for TRL.
+__lazy_modules__ = [
+    "trl_watermark.detectors.base",
+    "trl_watermark.detectors.panel",
+    "trl_watermark.training.config",
+    "trl_watermark.training.integrations.add_watermark",
+    "trl_watermark.training.ppo.trainer",
+    "trl_watermark.training.rewards.models",
+]
 
+from trl_watermark.detectors.base import Detection, Detector
+from trl_watermark.detectors.panel import Panel
 from trl_watermark.errors import WatermarkError
-
-if TYPE_CHECKING:
-    from trl_watermark.detectors.base import Detection, Detector
-    from trl_watermark.detectors.panel import Panel
-    from trl_watermark.training.adapters import add_watermark
-    from trl_watermark.training.config import PPOConfig, WatermarkPPOConfig
-    from trl_watermark.training.rewards import RewardModel
-    from trl_watermark.training.trainer import PPOTrainer, WatermarkPPOTrainer
+from trl_watermark.training.config import PPOConfig, WatermarkPPOConfig
+from trl_watermark.training.integrations.add_watermark import add_watermark
+from trl_watermark.training.ppo.trainer import PPOTrainer, WatermarkPPOTrainer
+from trl_watermark.training.rewards.models import RewardModel
 
 __all__ = [
     "Detection",
@@ -25,22 +30,3 @@ __all__ = [
     "WatermarkPPOTrainer",
     "add_watermark",
 ]
-
-# Imported on first use: `trlwm --help` must not wait for torch, nor detection for TRL.
-_MODULES = {
-    "Detection": "detectors.base",
-    "Detector": "detectors.base",
-    "Panel": "detectors.panel",
-    "PPOConfig": "training.config",
-    "PPOTrainer": "training.trainer",
-    "RewardModel": "training.rewards",
-    "WatermarkPPOConfig": "training.config",
-    "WatermarkPPOTrainer": "training.trainer",
-    "add_watermark": "training.adapters",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -45,9 +45,9 @@ def run(arguments: argparse.Namespace) -> int:
     from trl_watermark.evaluation.figures import table
     from trl_watermark.evaluation.measure import problems
     from trl_watermark.files import writing
-    from trl_watermark.training.align import align
-    from trl_watermark.training.recipe import Recipe
-    from trl_watermark.training.run import Run, training_fields
+    from trl_watermark.runs.align import align
+    from trl_watermark.runs.folder import Run, training_fields
+    from trl_watermark.runs.recipe import Recipe
 
     folder, quoted = Run(arguments.output), shlex.quote(str(arguments.output))
     flags = {name: getattr(arguments, name) for name in SETTINGS if getattr(arguments, name) is not None}

@@ -41,8 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
     from trl_watermark.evaluation.page import write_page
     from trl_watermark.evaluation.study import Study
     from trl_watermark.evaluation.suite import Suite
-    from trl_watermark.training.recipe import read_yaml, validated
-    from trl_watermark.training.run import evaluation_folder, opened_source
+    from trl_watermark.runs.folder import evaluation_folder, opened_source
+    from trl_watermark.runs.recipe import read_yaml, validated
 
     settings = read_yaml("default", "recipes.evaluate") | read_yaml(arguments.recipe or "default", "recipes.evaluate")
     settings |= {name: getattr(arguments, name) for name in SETTINGS if getattr(arguments, name) is not None}

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     from trl_watermark.data.readers import read_texts
     from trl_watermark.release.export import DEFAULT_OTHER_MODEL, CardOptions
     from trl_watermark.release.publish import Destination, plan, publish
-    from trl_watermark.training.run import Run, opened_source
+    from trl_watermark.runs.folder import Run, opened_source
 
     to = Destination(
         folder=arguments.to,

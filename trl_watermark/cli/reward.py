@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trl_watermark.training.recipe import RewardDefinition, RewardTraining, validated
+    from trl_watermark.runs.recipe import RewardDefinition, RewardTraining, validated
 
     defined = RewardDefinition.named(arguments.name).train
     if defined is None:
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     from trl_watermark.cli.progress import ProgressBar
     from trl_watermark.evaluation.figures import table
-    from trl_watermark.training.stages import train_reward_model
+    from trl_watermark.runs.stages import train_reward_model
 
     accuracy = train_reward_model(settings, arguments.output, [ProgressBar()])
     print(table([accuracy]))

@@ -2,7 +2,7 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
@@ -21,7 +21,7 @@ from trl_watermark.models import is_quantized, load_causal_lm
 
 DEFAULT_FPR = 0.001
 MIN_SCORED_TOKENS = 20
-BUILT_IN_KINDS = ("keyed", "classifier", "sequential")
+BUILT_IN_KINDS = {"keyed": "keyed.detector", "classifier": "learned.classifier", "sequential": "learned.sequential"}
 SETTING_KINDS: dict[type, tuple[str, Any]] = {
     int: ("a whole number", int),
     float: ("a number", int | float),
@@ -29,6 +29,7 @@ SETTING_KINDS: dict[type, tuple[str, Any]] = {
 }
 
 Verdict = Literal["watermarked", "not_detected", "too_short"]
+type Asked = str | Sequence[Mapping[str, Any]] | None  # What a model was asked: text, a conversation, or unknown.
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ class Detector(ABC):
     kind: ClassVar[str]
     default_settings: ClassVar[dict[str, Any]] = {}
     smallest_p_value: float = 0.0
+    reads_prompts: bool = False
 
     def __init__(self, backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, key: Key, **settings: Any):
         unknown = sorted(settings.keys() - self.default_settings.keys())
@@ -138,6 +140,10 @@ class Detector(ABC):
         """Each response's rewards, after the offsets at which they are earned. PPO's advantages carry them back."""
         return [[(len(text), found.score)] for text, found in zip(texts, self.evidence(texts), strict=True)]
 
+    def evidence_given(self, texts: Sequence[str], prompts: Sequence[Asked]) -> list[Evidence]:
+        """Judge each text as the answer to its prompt, which is never scored. By default prompts are ignored."""
+        return self.evidence(texts)
+
     def evidence_after(self, prompts: Sequence[str], texts: Sequence[str]) -> list[Evidence]:
         """Judge each text with its prompt, to measure what knowing it would add."""
         return self.evidence([prompt + text for prompt, text in zip(prompts, texts, strict=True)])
@@ -159,11 +165,19 @@ class Detector(ABC):
         """Restore `training_state`."""
 
     def detect(
-        self, texts: str | Sequence[str], fpr: float = DEFAULT_FPR, ids: Sequence[str | int] | None = None
+        self,
+        texts: str | Sequence[str],
+        fpr: float = DEFAULT_FPR,
+        ids: Sequence[str | int] | None = None,
+        prompts: str | Sequence[Asked] | None = None,
     ) -> list[Detection]:
-        """One result for each text, in order. `fpr` is the share of unmarked texts that may be flagged."""
+        """One result for each text, in order. `fpr` is the share of unmarked texts that may be flagged.
+
+        `prompts` holds what the model was asked for each text: text, a list of messages, or None.
+        """
         texts = checked_texts(texts, fpr, self.smallest_p_value)
-        labelled = zip(range(len(texts)) if ids is None else ids, texts, self.evidence(texts), strict=True)
+        evidence = self.evidence_given(texts, checked_prompts(prompts, len(texts)))
+        labelled = zip(range(len(texts)) if ids is None else ids, texts, evidence, strict=True)
         detector_id = self.id
         return [judge(text_id, text, found, fpr, detector_id) for text_id, text, found in labelled]
 
@@ -230,11 +244,11 @@ def _checked(name: str, value: Any, default: Any) -> Any:
 def detector_class_for(kind: str) -> type[Detector]:
     """Find a kind among the built-in and the already imported classes. A stored name never causes another import."""
     if kind in BUILT_IN_KINDS:
-        import_module(f"trl_watermark.detectors.{kind}")
+        import_module(f"trl_watermark.detectors.{BUILT_IN_KINDS[kind]}")
     for candidate in _subclasses(Detector):
         if vars(candidate).get("kind") == kind:
             return candidate
-    raise WatermarkError(f"Unknown detector {kind!r}. Use one of {BUILT_IN_KINDS}, or first import your own class.")
+    raise WatermarkError(f"Unknown detector {kind!r}. Use one of {[*BUILT_IN_KINDS]}, or first import your own class.")
 
 
 def _subclasses(parent: Any) -> Iterator[type[Detector]]:
@@ -258,6 +272,20 @@ def checked_texts(texts: str | Sequence[str], fpr: float, smallest_p_value: floa
             f"The lowest that it supports is {smallest_p_value:.3g}."
         )
     return texts
+
+
+def checked_prompts(prompts: str | Sequence[Asked] | None, count: int) -> list[Asked]:
+    """One prompt for each of `count` texts. A single string stands for all of them."""
+    listed: list[Asked] = [prompts] * count if prompts is None or isinstance(prompts, str) else list(prompts)
+    for index, prompt in enumerate(listed):
+        is_conversation = isinstance(prompt, list | tuple) and all(
+            isinstance(m, Mapping) and "role" in m for m in prompt
+        )
+        if not (prompt is None or isinstance(prompt, str) or is_conversation):
+            raise WatermarkError(f"Prompt {index} must be text, a list of messages that each have a 'role', or None.")
+    if len(listed) != count:
+        raise WatermarkError(f"There are {len(listed)} prompts for {count} texts. Give None where one is unknown.")
+    return listed
 
 
 def judge(text_id: str | int, text: str, found: Evidence, fpr: float, detector_id: str) -> Detection:

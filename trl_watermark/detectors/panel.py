@@ -7,8 +7,17 @@ from typing import Self
 
 import torch
 
-from trl_watermark.detectors.base import DEFAULT_FPR, Detection, Detector, Evidence, checked_texts, judge
-from trl_watermark.detectors.keyed import KeyedDetector, joint_evidence
+from trl_watermark.detectors.base import (
+    DEFAULT_FPR,
+    Asked,
+    Detection,
+    Detector,
+    Evidence,
+    checked_prompts,
+    checked_texts,
+    judge,
+)
+from trl_watermark.detectors.keyed.detector import KeyedDetector, joint_evidence
 from trl_watermark.detectors.storage import Backbones
 from trl_watermark.errors import WatermarkError
 
@@ -29,11 +38,15 @@ class Panel:
         return cls([Detector.from_pretrained(source, dtype, backbones) for source in sources])
 
     def detect(
-        self, texts: str | Sequence[str], fpr: float = DEFAULT_FPR, ids: Sequence[str | int] | None = None
+        self,
+        texts: str | Sequence[str],
+        fpr: float = DEFAULT_FPR,
+        ids: Sequence[str | int] | None = None,
+        prompts: str | Sequence[Asked] | None = None,
     ) -> list[Detection]:
         """As `Detector.detect`. `fpr` bounds the chance that any of the detectors flags an unmarked text."""
         texts = checked_texts(texts, fpr, self.smallest_p_value)
-        evidence = self._evidence(texts)
+        evidence = self._evidence(texts, checked_prompts(prompts, len(texts)))
         results = []
         for index, (text_id, text) in enumerate(zip(range(len(texts)) if ids is None else ids, texts, strict=True)):
             verdicts = [judge(text_id, text, self._corrected(found[index]), fpr, name) for name, found in evidence]
@@ -47,14 +60,14 @@ class Panel:
         best = min(found, key=lambda name: (found[name].p_value, -found[name].score))
         return judge("pooled", "", found[best], fpr, best)
 
-    def _evidence(self, texts: Sequence[str]) -> list[tuple[str, list[Evidence]]]:
+    def _evidence(self, texts: Sequence[str], prompts: Sequence[Asked]) -> list[tuple[str, list[Evidence]]]:
         found = []
         groups: dict[int, dict[str, KeyedDetector]] = {}
         for name, detector in self.detectors.items():
             if type(detector) is KeyedDetector:
                 groups.setdefault(id(detector.backbone), {})[name] = detector
             else:
-                found.append((name, detector.evidence(texts)))
+                found.append((name, detector.evidence_given(texts, prompts)))
         for group in groups.values():
             found += zip(group, joint_evidence(list(group.values()), texts), strict=True)
         return found

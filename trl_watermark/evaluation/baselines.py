@@ -17,7 +17,7 @@ from transformers import (
 )
 
 from trl_watermark.detectors.base import Evidence
-from trl_watermark.detectors.text import tokenize
+from trl_watermark.detectors.text.tokens import tokenize
 from trl_watermark.generation.sampler import Processor, Samples
 from trl_watermark.models import logprobs_of, solve_strength, vocabulary_chunks
 

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 
 from trl_watermark.data.prompts import Prompt
 from trl_watermark.detectors.base import Evidence
-from trl_watermark.detectors.classifier import ClassifierDetector
-from trl_watermark.detectors.cleaning import normalize
 from trl_watermark.detectors.key import Key
+from trl_watermark.detectors.learned.classifier import ClassifierDetector
+from trl_watermark.detectors.text.cleaning import normalize
 from trl_watermark.evaluation.baselines import Baseline, RedGreen, SynthID
 from trl_watermark.evaluation.cache import CHUNK_TEXTS, Cache
 from trl_watermark.evaluation.distortion_free import ExponentialMinimum, InverseTransform
@@ -22,7 +22,7 @@ from trl_watermark.models import mean_kl, token_logprobs
 NAMES = {"kgw": "KGW", "exp": "EXP", "its": "ITS", "synthid": "SynthID-Text", "no-ft": "No-FT"}
 TUNING_TEXTS = 32
 
-Writer: TypeAlias = PreTrainedModel | Baseline
+type Writer = PreTrainedModel | Baseline
 Judge = Callable[[Sequence[str]], list[Evidence]]
 
 

@@ -21,7 +21,7 @@ from trl_watermark.release.publish import Destination, publish
 from trl_watermark.training import checkpoints, lora
 from trl_watermark.training.origin import Origin, public_dataset, public_name
 from trl_watermark.training.processes import WholePolicy, from_main, on_main
-from trl_watermark.training.rewards import Rewards
+from trl_watermark.training.rewards.models import Rewards
 from trl_watermark.training.watermark import Watermark
 
 logger = logging.getLogger(__name__)

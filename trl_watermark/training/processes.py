@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,8 +20,6 @@ from transformers.integrations.deepspeed import (
 from trl_watermark.errors import WatermarkError
 from trl_watermark.models import frozen_copy
 
-Result = TypeVar("Result")
-
 _restored_configs: list[HfDeepSpeedConfig] = []  # transformers holds only a weak reference.
 
 
@@ -29,13 +27,13 @@ def is_main() -> bool:
     return dist.get_rank() == 0 if dist.is_initialized() else int(os.environ.get("RANK", 0)) == 0
 
 
-def on_main(compute: Callable[[], Result]) -> Result | None:
+def on_main[Result](compute: Callable[[], Result]) -> Result | None:
     """Run `compute` in the main process alone. The others don't wait, so a script may call this from that one only."""
     with _loading_whole():
         return compute() if is_main() else None
 
 
-def from_main(compute: Callable[[], Result]) -> Result:
+def from_main[Result](compute: Callable[[], Result]) -> Result:
     """`on_main`, with the result sent to every process."""
     holder: list[Any] = [on_main(compute)]
     if dist.is_initialized():

@@ -16,12 +16,13 @@ from trl_watermark.data.prompts import Prompt
 from trl_watermark.detectors import storage
 from trl_watermark.detectors.base import detector_class_for
 from trl_watermark.detectors.key import Key, require_outside
-from trl_watermark.detectors.keyed import KeyedDetector
+from trl_watermark.detectors.keyed.detector import KeyedDetector
 from trl_watermark.errors import WatermarkError
 from trl_watermark.evaluation.negatives import TrainingNegatives
 from trl_watermark.generation.sampler import Samples
+from trl_watermark.marking import edit, head_start
 from trl_watermark.models import load_causal_lm, require_supported_head
-from trl_watermark.training import edit, head_start, lora
+from trl_watermark.training import lora
 from trl_watermark.training.budget import KLBudget
 from trl_watermark.training.config import WatermarkConfig
 from trl_watermark.training.processes import copy_from_main, from_main, is_main, make_whole

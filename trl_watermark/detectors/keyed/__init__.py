@@ -1,0 +1,1 @@
+"""The default detector, whose key fixes what to look for."""

@@ -1,0 +1,1 @@
+"""The paper's detectors, which learn what to look for."""

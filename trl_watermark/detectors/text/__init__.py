@@ -1,0 +1,1 @@
+"""How detectors clean, tokenise and read a text."""

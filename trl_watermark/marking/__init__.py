@@ -1,0 +1,1 @@
+"""Writing a mark into weights. It needs no trainer."""

@@ -1,0 +1,1 @@
+"""PPO with a detector that trains alongside."""

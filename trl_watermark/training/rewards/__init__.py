@@ -1,0 +1,1 @@
+"""Alignment rewards, and their mixing."""
