@@ -24,4 +24,4 @@ def test_a_stored_detector_keeps_its_verdicts(name):
 def test_a_stored_card_opens_whole():
     stored = json.loads((FIXTURES / "card-1.json").read_text())
     card = DetectorCard.load(FIXTURES / "card-1.json")
-    assert {"format": "trl-watermark/detector-card", "version": 1, **card.model_dump()} == stored
+    assert {"format": "trl-watermark/detector-card", "version": 1, **card.model_dump(exclude_unset=True)} == stored

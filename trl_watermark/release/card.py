@@ -1,5 +1,6 @@
 """The detector card: what the public may know about a watermark."""
 
+import math
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,8 +9,9 @@ from pydantic import BaseModel, Field
 from trl_watermark.evaluation.figures import Figure
 from trl_watermark.files import Format
 
-CARD_FORMAT = Format("detector-card", 1)
+CARD_FORMAT = Format("detector-card", 2)
 CARD_NAME = "detector_card.json"
+MARK_ONLY = "mark"
 
 LIMITS = (
     "Whoever holds the starting model's weights can compare the two models, and so read, forge or undo the mark.",
@@ -45,13 +47,39 @@ class Thresholds(BaseModel):
     min_scored_tokens: int = Field(description="A text with fewer is too short to judge.")
 
 
-class Training(BaseModel):
-    """Models and data are named only if they are public."""
+class Stage(BaseModel):
+    """One round of training or marking. Models and data are named only if they are public."""
 
-    base_model: str | None
+    method: str | None = Field(
+        default=None,
+        description=f"What trained the model, such as 'PPO' or 'DPO', or {MARK_ONLY!r} where a finished model was "
+        "marked with no trainer and no reward. Null if it wasn't recorded.",
+    )
     alpha: float
     reward_model: str | None
     dataset: str | None
+    sharpening: float = Field(
+        default=1.0, description="The factor by which this stage scaled the logits, as a lower temperature would."
+    )
+
+
+class Training(Stage):
+    """The last stage, with all that came before it."""
+
+    base_model: str | None = Field(description="The unmarked model that the first stage began with.")
+    stages: list[Stage] = Field(default=[], description="The earlier stages that carried this mark, oldest first.")
+
+    @property
+    def all_stages(self) -> list[Stage]:
+        return [*self.stages, Stage(**self.model_dump(include=set(Stage.model_fields)))]
+
+    @property
+    def total_sharpening(self) -> float:
+        return math.prod(stage.sharpening for stage in self.all_stages)
+
+    def after(self, earlier: "Training") -> Self:
+        """This training, as the continuation of `earlier`."""
+        return self.model_copy(update={"base_model": earlier.base_model, "stages": earlier.all_stages})
 
 
 class DetectorCard(BaseModel):

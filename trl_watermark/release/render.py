@@ -10,7 +10,7 @@ from matplotlib.ticker import PercentFormatter
 
 from trl_watermark.evaluation.figures import Figure, show
 from trl_watermark.evaluation.measure import FPRS, WHOLE_RESPONSES
-from trl_watermark.release.card import DetectorCard
+from trl_watermark.release.card import MARK_ONLY, DetectorCard
 
 MODEL_CARD_NAME = "README.md"
 DETECTOR_CARD_NAME = "DETECTOR_CARD.md"
@@ -45,6 +45,8 @@ def write_cards(card: DetectorCard, licence: dict[str, str], folder: Path) -> No
     templates.filters |= {"show": lambda figure: Markdown(show(figure)), "by_name": _by_name, "trusted": Markdown}
     headline = [f for f in card.figures if f.metric == "detection" and f.name == WHOLE_RESPONSES]
     values = {"card": card, "headline": headline, "fprs": FPRS, "licence": licence.get("license")}
+    trainers = [stage.method for stage in card.training.all_stages if stage.method not in (None, MARK_ONLY)]
+    values |= {"trainers": trainers, "mark_only": MARK_ONLY}
     body = templates.get_template("model_card.md.jinja").render(values)
     metadata = _metadata(card, licence).to_yaml()
     (folder / MODEL_CARD_NAME).write_text(f"---\n{metadata}\n---\n\n{body}", encoding="utf-8")
