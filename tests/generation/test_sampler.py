@@ -1,10 +1,14 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
+from transformers import TopPLogitsWarper
 
+from trl_watermark.errors import WatermarkError
 from trl_watermark.generation.decoders import StaticDecoder
-from trl_watermark.generation.sampler import Samples, draw, sample
+from trl_watermark.generation.drawing import draw, nucleus
+from trl_watermark.generation.sampler import Samples, sample
 from trl_watermark.models import load_causal_lm
 
 
@@ -14,6 +18,47 @@ def test_draws_follow_the_distribution():
     counts = draw(probabilities.log().expand(20_000, -1))[:, 0].bincount(minlength=6)
     assert counts[[0, 2, 5]].sum() == 0
     assert chisquare(counts[[1, 3, 4]], [10_000, 6000, 4000]).pvalue > 0.01
+
+
+@pytest.mark.parametrize("top_p", [1e-6, 0.3, 0.9, 0.999])
+def test_the_nucleus_is_that_of_transformers_for_flat_and_sharp_rows(top_p):
+    torch.manual_seed(0)
+    logits = torch.randn(12, 3000, dtype=torch.double) * torch.logspace(-1, 1, 12)[:, None]
+    expected = TopPLogitsWarper(top_p)(None, logits).log_softmax(-1)
+    assert torch.allclose(nucleus(logits.log_softmax(-1), top_p), expected)
+
+
+@torch.no_grad()
+def test_samples_fit_temperature_then_top_p_and_no_near_miss(base_model):
+    torch.manual_seed(0)
+    model, count = load_causal_lm(base_model)[0], 8000
+    logits = model(torch.tensor([[5]])).logits[:, -1]
+    counts = sample(model, [[5]] * count, 1, [], temperature=0.7, top_p=0.8).response_ids[:, 0].bincount(minlength=512)
+
+    def fits(logits):
+        expected = logits[0].double().softmax(-1) * count
+        kept = expected > 0
+        return not counts[~kept].any() and chisquare(counts[kept], expected[kept]).pvalue > 0.001
+
+    right = TopPLogitsWarper(0.8)(None, logits / 0.7)
+    one_token_short = right.masked_fill(right == right[right.isfinite()].min(), -torch.inf)
+    assert fits(right)
+    assert not fits(one_token_short)
+    assert not fits(right * 0.7 / 0.8)
+    assert not fits(TopPLogitsWarper(0.82)(None, logits / 0.7))
+    assert not fits(TopPLogitsWarper(0.8)(None, logits) / 0.7)
+
+
+def test_temperature_0_writes_what_greedy_generate_does(base_model):
+    model, prompts = load_causal_lm(base_model)[0], [[5, 6, 7], [8]]
+    expected = [model.generate(torch.tensor([p]), max_new_tokens=12)[0, len(p) :].tolist() for p in prompts]
+    assert sample(model, prompts, 12, [0], temperature=0).responses() == expected
+
+
+@pytest.mark.parametrize("setting", [{"top_p": 0}, {"top_p": 90}, {"temperature": -1}, {"temperature": torch.nan}])
+def test_impossible_settings_are_refused(base_model, setting):
+    with pytest.raises(WatermarkError, match="top_p"):
+        sample(load_causal_lm(base_model)[0], [[5]], 1, [], **setting)
 
 
 @given(prompts=st.lists(st.lists(st.integers(0, 511), min_size=1, max_size=6), min_size=1, max_size=4))

@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from trl_watermark.errors import WatermarkError
 from trl_watermark.generation.decoders import Decoder
+from trl_watermark.generation.drawing import draw, nucleus
 from trl_watermark.models import last_hidden_states, logprobs_of, pad, rows_per_pass, stop_token_ids, token_logprobs
 
 # From the tokens so far, (batch, length), and the model's log-probabilities, to the ones to draw from.
@@ -23,7 +25,7 @@ class Samples:
     prompt_mask: Tensor  # (batch, prompt)
     response_ids: Tensor  # (batch, response)
     response_mask: Tensor  # (batch, response): true up to and including the stop token
-    logprobs: Tensor  # (batch, response): of each token, at the sampling temperature
+    logprobs: Tensor  # (batch, response): of each token, in the distribution that it was drawn from
     hidden: Tensor  # (batch, response, hidden): the state that each token was drawn from
     stopped: Tensor  # (batch,): whether the response ended by itself
 
@@ -87,13 +89,6 @@ class Samples:
         return last_hidden_states(model, ids[:, first:], mask[:, first:])[:, -self.response_ids.shape[1] :]
 
 
-def draw(logprobs: Tensor) -> Tensor:
-    """One token a row, by inverting the cumulative distribution: 40 times faster than `multinomial` on a CPU."""
-    cumulative = logprobs.exp().cumsum(-1)
-    thresholds = (1 - torch.rand(len(logprobs), 1, device=logprobs.device)) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, thresholds).clamp(max=logprobs.shape[-1] - 1)
-
-
 @torch.no_grad()
 def sample(
     model: PreTrainedModel | Decoder,
@@ -103,8 +98,16 @@ def sample(
     temperature: float = 1.0,
     processor: Processor | None = None,
     may_stop: bool = True,
+    top_p: float = 1.0,
 ) -> Samples:
-    """Sample from the model's own distribution. Penalties and cut-offs in its generation config don't apply."""
+    """Sample from the model's own distribution. Penalties and cut-offs in its generation config don't apply.
+
+    Temperature comes first, then `top_p`, then `processor`, as with a watermark in `transformers`. Temperature 0 takes
+    the likeliest token: it ignores `top_p`, and `processor` and the result get log-probabilities at temperature 1.
+    """
+    if not (0 <= temperature < torch.inf and 0 < top_p <= 1):
+        raise WatermarkError(f"Need a temperature of 0 or more and a top_p in (0, 1], not {temperature} and {top_p}.")
+    is_greedy = temperature == 0
     decoder = model if isinstance(model, Decoder) else Decoder(model)
     device = decoder.model.device
     prompt_ids, prompt_mask = pad(prompts, device, side="left")
@@ -117,12 +120,14 @@ def sample(
     stopped = prompt_mask.new_zeros(len(prompts))
     rows = torch.arange(len(prompts), device=device)  # Those still in the decoder's batch.
     for step in range(max_new_tokens):
-        logprobs = logprobs_of(decoder.model, state, temperature)
+        logprobs = logprobs_of(decoder.model, state, 1.0 if is_greedy else temperature)
         if not may_stop:
             logprobs = logprobs.index_fill(1, stops, -torch.inf).log_softmax(-1)
+        if top_p < 1 and not is_greedy:
+            logprobs = nucleus(logprobs, top_p)
         if processor is not None:
             logprobs = processor(torch.cat([prompt_ids, ids[:, :step]], 1), logprobs)
-        tokens = draw(logprobs)
+        tokens = logprobs.argmax(-1, keepdim=True) if is_greedy else draw(logprobs)
         ids[rows, step], mask[rows, step] = tokens[:, 0], ~stopped[rows]
         chosen[rows, step], hidden[rows, step] = logprobs.gather(1, tokens)[:, 0], state
         stopped[rows] |= torch.isin(tokens[:, 0], stops)
@@ -148,17 +153,24 @@ def sample_in_batches(
     new_processor: Callable[[], Processor] | None = None,
     batch_size: int = 64,
     may_stop: bool = True,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
 ) -> Iterator[Samples]:
-    """Sample at temperature 1, with a processor of its own for each batch."""
+    """Sample with a processor of its own for each batch."""
     stop_ids = stop_token_ids(model, tokenizer)
     for start in range(0, len(prompts), batch_size):
         processor = new_processor() if new_processor else None
         batch = prompts[start : start + batch_size]
-        yield sample(model, batch, max_new_tokens, stop_ids, processor=processor, may_stop=may_stop)
+        yield sample(model, batch, max_new_tokens, stop_ids, temperature, processor, may_stop, top_p)
 
 
 def sample_texts(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Sequence[int]], max_new_tokens: int
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
 ) -> list[str]:
-    batches = sample_in_batches(model, tokenizer, prompts, max_new_tokens)
+    batches = sample_in_batches(model, tokenizer, prompts, max_new_tokens, temperature=temperature, top_p=top_p)
     return [text for samples in batches for text in samples.texts(tokenizer)]
