@@ -9,6 +9,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from trl_watermark.data.corpus import Split, corpus_prompts
+from trl_watermark.data.questions import built_in_questions
 from trl_watermark.data.readers import Row
 from trl_watermark.errors import WatermarkError
 
@@ -16,6 +17,7 @@ Conversation = list[dict[str, Any]]
 
 PROMPT_COLUMNS = ("input_ids", "prompt", "messages", "text", "chosen")
 DOCUMENT_OPENING_TOKENS = 32
+SPEECH_REQUEST = 'Write a speech that begins "{}".'  # A chat model's built-in prompts in older runs.
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,18 @@ class Prompt:
 def built_in_prompts(
     split: Split, tokenizer: PreTrainedTokenizerBase, count: int | None = None, is_chat: bool = False
 ) -> list[Prompt]:
-    openings = corpus_prompts(split)[:count]
+    """Questions through the template for a chat model, and openings of sentences for any other."""
     if is_chat:
-        requests = ([{"role": "user", "content": f'Write a speech that begins "{text}".'}] for text in openings)
-        return encode_prompts(({"prompt": request} for request in requests), tokenizer, 2**31)
+        return encode_prompts(built_in_questions(split)[:count], tokenizer, 2**31, as_chat=True)
+    openings = corpus_prompts(split)[:count]
     return [Prompt(ids, text) for ids, text in zip(tokenizer(openings).input_ids, openings, strict=True)]
+
+
+def built_in_training_prompts(held_out: list[Prompt], tokenizer: PreTrainedTokenizerBase) -> list[Prompt]:
+    """The built-in prompts that go with those that a run has held out, so that it resumes on the ones it began with."""
+    if held_out[0].text == SPEECH_REQUEST.format(corpus_prompts("held_out")[0]):
+        return encode_prompts(map(SPEECH_REQUEST.format, corpus_prompts("train")), tokenizer, 2**31, as_chat=True)
+    return built_in_prompts("train", tokenizer, is_chat=not isinstance(held_out[0].content, str))
 
 
 def encode_prompts(
