@@ -31,7 +31,7 @@ def test_the_nucleus_is_that_of_transformers_for_flat_and_sharp_rows(top_p):
 @torch.no_grad()
 def test_samples_fit_temperature_then_top_p_and_no_near_miss(base_model):
     torch.manual_seed(0)
-    model, count = load_causal_lm(base_model)[0], 8000
+    model, count = load_causal_lm(base_model)[0], 20_000
     logits = model(torch.tensor([[5]])).logits[:, -1]
     counts = sample(model, [[5]] * count, 1, [], temperature=0.7, top_p=0.8).response_ids[:, 0].bincount(minlength=512)
 
