@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from functools import wraps
 from pathlib import Path
 
 import pytest
@@ -35,7 +36,7 @@ def test_commands_run_or_where_they_need_a_download_or_a_port_parse(run, base_mo
         words = shlex.split(line, comments=True)
         with monkeypatch.context() as patch:
             if words[0] not in ("detect", "release", "verify") or "OWNER/" in line:
-                patch.setattr(COMMANDS[words[0]], "run", lambda arguments: 0)
+                patch.setattr(COMMANDS[words[0]], "run", wraps(COMMANDS[words[0]].run)(lambda **flags: None))
             else:
                 ran.add(words[0])
                 words += ["--overwrite", "--other-model", base_model] * (words[0] == "release")

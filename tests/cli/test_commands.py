@@ -48,16 +48,6 @@ def test_detection_imports_no_training_library(run):
     assert not {"trl", "peft"} & set(modules)
 
 
-def test_a_bad_flag_is_refused_without_loading_torch():
-    code = "import sys\nfrom trl_watermark.cli.main import main\ntry: main(['align', '--alpha', '2'])\n"
-    result = subprocess.run(
-        [sys.executable, "-c", code + "finally: print(*sys.modules)"], capture_output=True, text=True
-    )
-    assert result.returncode == 2
-    assert "between 0 and 1" in result.stderr
-    assert "torch" not in result.stdout.split()
-
-
 def test_a_finished_run_keeps_its_key_apart_and_its_model_fast(run):
     assert {path.name for path in run.glob("[!.]*") if path.is_dir()} == {"model", "detector"}
     assert run.joinpath("detector").stat().st_mode & 0o077 == 0

@@ -1,72 +1,106 @@
 """Align a model and watermark it in the same run."""
 
-import argparse
+__lazy_modules__ = [
+    "trl_watermark.cli.progress",
+    "trl_watermark.evaluation.figures",
+    "trl_watermark.evaluation.measure",
+    "trl_watermark.files",
+    "trl_watermark.runs.align",
+    "trl_watermark.runs.folder",
+    "trl_watermark.runs.recipe",
+]
+
 import shlex
 import sys
 from pathlib import Path
+from typing import Annotated, Literal
 
-from trl_watermark.cli.terminal import count, share
+from typer import Context
+
+from trl_watermark.cli.flags import given, panel
+from trl_watermark.cli.progress import ProgressBar
 from trl_watermark.errors import WatermarkError
+from trl_watermark.evaluation.figures import table
+from trl_watermark.evaluation.measure import problems
+from trl_watermark.files import writing
+from trl_watermark.runs.align import align
+from trl_watermark.runs.folder import Run, training_fields
+from trl_watermark.runs.recipe import Recipe
 
-SETTINGS = (
-    "alpha",
-    "model",
-    "dataset",
-    "reward_model",
-    "reward_label",
-    "detector",
-    "attacks",
-    "key_file",
-    "max_steps",
-    "seed",
+EXAMPLES = (
+    "trlwm align --alpha 0.5",
+    "trlwm align --model OWNER/NAME --dataset prompts.jsonl --output my-run",
+    "trlwm align --resume --output my-run",
 )
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--alpha", type=share, help="weight of the alignment reward: 1 is plain RLHF, 0 the watermark alone (0.5)")
-    add("--model", metavar="ID", help="Hub id or folder of the starting model (HuggingFaceTB/SmolLM2-135M)")
-    add("--dataset", metavar="ID|FILE", help="prompts (openings of sentences from State of the Union addresses)")
-    add("--reward-model", metavar="ID|NAME", help="Hub id, folder, YAML file or shipped name (sentiment)")
-    add("--reward-label", metavar="LABEL", help="the label to reward, if the reward model has several")
-    add("--detector", choices=("keyed", "classifier", "sequential"), help="the kind of detector (keyed)")
-    add("--code", metavar="BITS", help="the sequential detector's code, with as many 0s as 1s (10)")
-    add("--attack", dest="attacks", metavar="KIND:STRENGTH", action="append", help="train against it; may be repeated")
-    add("--recipe", metavar="NAME|FILE", help="a YAML file of settings, or a shipped one such as 'thorough'")
-    add("--output", metavar="RUN", type=Path, default=Path("run"), help="the run's folder (run)")
-    add("--key-file", metavar="FILE", help="reuse this key, or create it there (a new key, kept in RUN/detector)")
-    add("--max-steps", metavar="N", type=count, help="rollouts to train on")
-    add("--seed", metavar="N", type=int, help="seeds sampling and data order, never the key")
-    add("--resume", action="store_true", help="go on from RUN's last checkpoint")
+training, watermark, saving = panel("What to train"), panel("The watermark"), panel("The run")
 
 
-def run(arguments: argparse.Namespace) -> int:
-    from trl_watermark.cli.progress import ProgressBar
-    from trl_watermark.evaluation.figures import table
-    from trl_watermark.evaluation.measure import problems
-    from trl_watermark.files import writing
-    from trl_watermark.runs.align import align
-    from trl_watermark.runs.folder import Run, training_fields
-    from trl_watermark.runs.recipe import Recipe
-
-    folder, quoted = Run(arguments.output), shlex.quote(str(arguments.output))
-    flags = {name: getattr(arguments, name) for name in SETTINGS if getattr(arguments, name) is not None}
-    if arguments.attacks:
-        flags["attacks"] = ["none", *arguments.attacks]
-    if arguments.code:
+def run(
+    context: Context,
+    model: Annotated[
+        str | None, training(metavar="ID", help="Hub id or folder of the starting model (HuggingFaceTB/SmolLM2-135M).")
+    ] = None,
+    dataset: Annotated[
+        str | None,
+        training(metavar="ID|FILE", help="Prompts (openings of sentences from State of the Union addresses)."),
+    ] = None,
+    reward_model: Annotated[
+        str | None, training(metavar="ID|NAME", help="Hub id, folder, YAML file or shipped name (sentiment).")
+    ] = None,
+    reward_label: Annotated[
+        str | None, training(metavar="LABEL", help="The label to reward, if the reward model has several.")
+    ] = None,
+    alpha: Annotated[
+        float | None,
+        watermark(
+            metavar="SHARE",
+            min=0,
+            max=1,
+            help="Weight of the alignment reward: 1 is plain RLHF, 0 the watermark alone (0.5).",
+        ),
+    ] = None,
+    detector: Annotated[
+        Literal["keyed", "classifier", "sequential"] | None,
+        watermark(metavar="KIND", help="keyed, classifier or sequential (keyed)."),
+    ] = None,
+    code: Annotated[
+        str | None, watermark(metavar="BITS", help="The sequential detector's code, with as many 0s as 1s (10).")
+    ] = None,
+    attacks: Annotated[
+        list[str] | None, watermark("--attack", metavar="KIND:STRENGTH", help="Train against it. May be repeated.")
+    ] = None,
+    key_file: Annotated[
+        str | None,
+        watermark(metavar="FILE", help="Reuse this key, or create it there (a new key, kept in RUN/detector)."),
+    ] = None,
+    recipe_name: Annotated[
+        str | None,
+        saving("--recipe", metavar="NAME|FILE", help="A YAML file of settings, or a shipped one such as 'thorough'."),
+    ] = None,
+    output: Annotated[Path, saving(metavar="RUN", help="The run's folder.")] = Path("run"),
+    max_steps: Annotated[int | None, saving(metavar="N", min=1, help="Rollouts to train on.")] = None,
+    seed: Annotated[int | None, saving(metavar="N", help="Seeds sampling and data order, never the key.")] = None,
+    resume: Annotated[bool, saving("--resume", help="Go on from RUN's last checkpoint.")] = False,
+) -> None:
+    folder, quoted = Run(output), shlex.quote(str(output))
+    flags = given(context, "code", "recipe_name", "output", "resume")
+    if attacks:
+        flags["attacks"] = ["none", *attacks]
+    if code:
         flags.setdefault("detector", "sequential")
-    recipe = Recipe.resolve(arguments.recipe, flags, training_fields())
-    if arguments.code:
-        flags["detector_settings"] = recipe.training.get("detector_settings", {}) | {"code": arguments.code}
-        recipe = Recipe.resolve(arguments.recipe, flags, training_fields())
-    with folder.claimed(arguments.resume):
-        if arguments.resume:
+    recipe = Recipe.resolve(recipe_name, flags, training_fields())
+    if code:
+        flags["detector_settings"] = recipe.training.get("detector_settings", {}) | {"code": code}
+        recipe = Recipe.resolve(recipe_name, flags, training_fields())
+    with folder.claimed(resume):
+        if resume:
             wanted, recipe = recipe, folder.recipe()
-            changed = [name for name in wanted.differences(recipe) if arguments.recipe or name in flags]
+            changed = [name for name in wanted.differences(recipe) if recipe_name or name in flags]
             if changed:
                 raise WatermarkError(f"--resume can't change the run's settings, and these differ: {changed}.")
         try:
-            with writing(arguments.output):
+            with writing(output):
                 report = align(folder, recipe, [ProgressBar()])
         except (KeyboardInterrupt, OSError, WatermarkError):
             if folder.has_started:
@@ -74,13 +108,12 @@ def run(arguments: argparse.Namespace) -> int:
             raise
 
     if report is None:
-        return 0
+        return
     print(table(report.figures))
     print(f"\nModel:    {folder.model}\nDetector: {folder.detector} (holds the key: keep it private, and back it up)")
     if recipe.training["alpha"] == 1:
         print("Alpha is 1, so this model is aligned and carries no watermark.")
-        return 0
+        return
     if found := problems(report.figures):
         raise WatermarkError(f"This run produced no usable watermark. {' '.join(found)}")
     print(f"Next:     trlwm detect {quoted} suspect.txt")
-    return 0

@@ -1,60 +1,77 @@
-"""Parses the command line, and turns errors into one line and an exit status."""
+"""Puts the commands together, and turns errors into one line and an exit status."""
 
-import argparse
-import io
-import logging
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any
+
+from typer import Exit, Typer
 
 from trl_watermark.cli import align, detect, evaluate, release, reward, serve, verify
+from trl_watermark.cli.help import GroupedCommands, GroupedFlags, examples
+from trl_watermark.cli.terminal import own_messages_only
 from trl_watermark.errors import WatermarkError, printable
 
-COMMANDS = {
-    "align": align,
-    "detect": detect,
-    "evaluate": evaluate,
-    "release": release,
-    "verify": verify,
-    "serve": serve,
-    "reward": reward,
+GROUPS = {
+    "Make a watermarked model": {"align": align, "reward": reward},
+    "Measure and publish it": {"evaluate": evaluate, "release": release, "verify": verify},
+    "Check texts": {"detect": detect, "serve": serve},
 }
+COMMANDS = {name: module for group in GROUPS.values() for name, module in group.items()}
+EXAMPLES = ("trlwm align --alpha 0.5", "trlwm detect run suspect.txt", "trlwm release run --to release")
+
+
+class Command(GroupedFlags):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Let the unambiguous start of a flag stand for it."""
+        flags = {flag[2:] for param in self.get_params(ctx) for flag in (*param.opts, *param.secondary_opts)}
+
+        def spelled_out(start: str) -> str:
+            matches = [flag for flag in flags if flag.startswith(start)]
+            return matches[0] if len(matches) == 1 and start != "h" else start
+
+        ctx.token_normalize_func = spelled_out
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            with own_messages_only():
+                return super().invoke(ctx)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would fail again.
+            raise Exit(141) from None
+        except (WatermarkError, OSError) as error:
+            print(f"trlwm: error: {printable(str(error))}", file=sys.stderr)
+            raise Exit(1) from None
+        except KeyboardInterrupt:
+            print("trlwm: interrupted.", file=sys.stderr)
+            raise Exit(130) from None
+
+
+def build_app() -> Typer:
+    app = Typer(
+        help="Watermark a model's weights, and detect its text.",
+        epilog=examples(EXAMPLES),
+        context_settings={"help_option_names": ["-h", "--help"]},
+        cls=GroupedCommands,
+        rich_markup_mode=None,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+    )
+    for title, group in GROUPS.items():
+        for name, module in group.items():
+            epilog = examples(module.EXAMPLES)
+            app.command(name, cls=Command, help=module.__doc__, epilog=epilog, rich_help_panel=title)(module.run)
+    return app
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="trlwm", description="Watermark a model's weights, and detect its text.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in COMMANDS.items():
-        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    argv = sys.argv[1:] if argv is None else argv
-    command = parser.parse_args(argv).command if not argv or argv[0] not in COMMANDS else argv[0]
-    # Intermixed, so that files may follow flags. argparse offers that only on a parser without subcommands.
-    arguments = commands.choices[command].parse_intermixed_args(argv[1:])
-
-    # Set before the libraries are imported, which is when they read these.
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    logger = logging.getLogger("trl_watermark")
-    handler = logging.StreamHandler(sys.stderr)
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """Run a command line, and return its exit status."""
     try:
-        return COMMANDS[command].run(arguments)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would fail again.
-        return 141
-    except (WatermarkError, OSError) as error:
-        print(f"trlwm: error: {printable(str(error))}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("trlwm: interrupted.", file=sys.stderr)
-        return 130
-    finally:
-        logger.removeHandler(handler)
+        return build_app()(argv, prog_name="trlwm")
+    except SystemExit as stop:
+        if not isinstance(stop.code, int):
+            raise
+        return stop.code

@@ -1,70 +1,103 @@
 """Export a run's merged weights with a model card and a detector card, to a folder or to the Hub."""
 
-import argparse
+__lazy_modules__ = [
+    "trl_watermark.data.readers",
+    "trl_watermark.release.export",
+    "trl_watermark.release.publish",
+    "trl_watermark.runs.folder",
+]
+
 import shlex
 from pathlib import Path
+from typing import Annotated
 
-from trl_watermark.cli.terminal import count
+from trl_watermark.cli.flags import RunArgument, exclusive, panel
+from trl_watermark.data.readers import read_texts
 from trl_watermark.errors import WatermarkError, printable
+from trl_watermark.release.export import DEFAULT_OTHER_MODEL, CardOptions
+from trl_watermark.release.publish import Destination, plan, publish
+from trl_watermark.runs.folder import Run, opened_source
+
+EXAMPLES = (
+    "trlwm release run --to release --contact checks@example.org",
+    "trlwm release run --repo OWNER/NAME --dry-run",
+)
+
+where, cards, figures = panel("Where to"), panel("The cards"), panel("The cards' figures")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("run", metavar="RUN", type=Path, help="the folder that `trlwm align` or a trainer's `save_model` wrote")
-    where = parser.add_mutually_exclusive_group(required=True)
-    where.add_argument("--to", metavar="DIR", type=Path, help="write DIR/model (public) and DIR/detector (private)")
-    where.add_argument("--repo", metavar="OWNER/NAME", help="publish the model and its cards on the Hub")
-    add("--private", action="store_true", help="create the model's repository as a private one")
-    add("--detector-repo", metavar="OWNER/NAME", help="also send the detector to this private repository")
-    add("--publish-detector", action="store_true", help="make it public: ANYONE can then forge or strip the mark")
-    add("--overwrite", action="store_true", help="replace an earlier model there; a detector is never replaced")
-    add("--dry-run", action="store_true", help="list each file and where it would go, and change nothing")
-    add("--name", help="the model's name in the cards (the destination's name)")
-    add("--contact", help="how people can get a text checked")
-    add("--license", help="a Hub licence id (the starting model's)")
-    add("--texts", metavar="N", type=count, help="texts for each figure (as in the run's own check)")
-    add("--tokens", metavar="N", type=count, help="most tokens in each text (as in the run's own check)")
-    add("--other-model", metavar="ID", help="a model whose text must not be flagged (distilbert/distilgpt2)")
-    add("--negatives", metavar="FILE", action="append", default=[], help="more unmarked texts; the card shows its name")
-    add("--report", metavar="FILE", type=Path, help="further figures (RUN/evaluation/report.json, if it exists)")
-
-
-def run(arguments: argparse.Namespace) -> int:
-    from trl_watermark.data.readers import read_texts
-    from trl_watermark.release.export import DEFAULT_OTHER_MODEL, CardOptions
-    from trl_watermark.release.publish import Destination, plan, publish
-    from trl_watermark.runs.folder import Run, opened_source
-
+def run(
+    folder: RunArgument,
+    to_folder: Annotated[
+        Path | None, where("--to", metavar="DIR", help="Write DIR/model (public) and DIR/detector (private).")
+    ] = None,
+    repo: Annotated[str | None, where(metavar="OWNER/NAME", help="Publish the model and its cards on the Hub.")] = None,
+    private: Annotated[bool, where("--private", help="Create the model's repository as a private one.")] = False,
+    detector_repo: Annotated[
+        str | None, where(metavar="OWNER/NAME", help="Also send the detector to this private repository.")
+    ] = None,
+    publish_detector: Annotated[
+        bool, where("--publish-detector", help="Make it public: ANYONE can then forge or strip the mark.")
+    ] = False,
+    overwrite: Annotated[
+        bool, where("--overwrite", help="Replace an earlier model there. A detector is never replaced.")
+    ] = False,
+    dry_run: Annotated[
+        bool, where("--dry-run", help="List each file and where it would go, and change nothing.")
+    ] = False,
+    name: Annotated[
+        str | None, cards(metavar="TEXT", help="The model's name in the cards (the destination's name).")
+    ] = None,
+    contact: Annotated[str | None, cards(metavar="TEXT", help="How people can get a text checked.")] = None,
+    licence: Annotated[
+        str | None, cards("--license", metavar="ID", help="A Hub licence id (the starting model's).")
+    ] = None,
+    texts: Annotated[
+        int | None, figures(metavar="N", min=1, help="Texts for each figure (as in the run's own check).")
+    ] = None,
+    tokens: Annotated[
+        int | None, figures(metavar="N", min=1, help="Most tokens in each text (as in the run's own check).")
+    ] = None,
+    other_model: Annotated[
+        str | None, figures(metavar="ID", help="A model whose text must not be flagged (distilbert/distilgpt2).")
+    ] = None,
+    negatives: Annotated[
+        list[str] | None, figures(metavar="FILE", help="More unmarked texts. The card shows its name. May be repeated.")
+    ] = None,
+    report: Annotated[
+        Path | None, figures(metavar="FILE", help="Further figures (RUN/evaluation/report.json, if it exists).")
+    ] = None,
+) -> None:
+    exclusive({"--to": to_folder, "--repo": repo}, required=True)
     to = Destination(
-        folder=arguments.to,
-        repo=arguments.repo,
-        private=arguments.private or None,
-        detector_repo=arguments.detector_repo,
-        publish_detector=arguments.publish_detector,
-        overwrite=arguments.overwrite,
+        folder=to_folder,
+        repo=repo,
+        private=private or None,
+        detector_repo=detector_repo,
+        publish_detector=publish_detector,
+        overwrite=overwrite,
     )
-    recipe = Run(arguments.run).recipe() if Run(arguments.run).has_started else None
+    recipe = Run(folder).recipe() if Run(folder).has_started else None
     options = CardOptions(
-        name=arguments.name or (to.folder.resolve() if to.folder else Path(arguments.repo)).name,
-        contact=arguments.contact,
-        licence=arguments.license,
-        num_texts=arguments.texts or (recipe.check_texts if recipe else CardOptions.num_texts),
-        num_tokens=arguments.tokens or (recipe.check_tokens if recipe else CardOptions.num_tokens),
-        other_model=arguments.other_model or DEFAULT_OTHER_MODEL,
-        negatives={Path(file).resolve().name: list(read_texts(file)) for file in arguments.negatives},
+        name=name or (to.folder.resolve() if to.folder else Path(str(repo))).name,
+        contact=contact,
+        licence=licence,
+        num_texts=texts or (recipe.check_texts if recipe else CardOptions.num_texts),
+        num_tokens=tokens or (recipe.check_tokens if recipe else CardOptions.num_tokens),
+        other_model=other_model or DEFAULT_OTHER_MODEL,
+        negatives={Path(file).resolve().name: list(read_texts(file)) for file in negatives or []},
     )
-    with opened_source(arguments.run, arguments.report) as source:
-        if to.folder and arguments.run.resolve().is_relative_to((to.folder / "model").resolve()):
-            raise WatermarkError(f"Releasing to {to.folder} would replace {arguments.run}. Choose another folder.")
+    with opened_source(folder, report) as source:
+        if to.folder and folder.resolve().is_relative_to((to.folder / "model").resolve()):
+            raise WatermarkError(f"Releasing to {to.folder} would replace {folder}. Choose another folder.")
         files = plan(source, to)
-        if not arguments.dry_run:
+        if not dry_run:
             publish(source, options, to)
 
     for destination, access in files:
         print(f"{access:8} {printable(destination)}")
     if not to.folder and not to.detector_repo:
         print(f"The detector stays in {source.detector}. Back it up: a lost key can't be replaced.")
-    if not arguments.dry_run:
-        check = [str(to.folder)] if to.folder else [arguments.repo, "--detector", str(source.detector)]
+    if not dry_run:
+        check = [str(to.folder)] if to.folder else [str(repo), "--detector", str(source.detector)]
         print(f"Next: {shlex.join(['trlwm', 'verify', *check])}")
-    return 0

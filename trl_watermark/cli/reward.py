@@ -1,45 +1,55 @@
 """Train a reward model from preference pairs, and report its accuracy on held-out prompts."""
 
-import argparse
+__lazy_modules__ = [
+    "trl_watermark.cli.progress",
+    "trl_watermark.evaluation.figures",
+    "trl_watermark.runs.recipe",
+    "trl_watermark.runs.stages",
+]
+
 import shlex
 from pathlib import Path
+from typing import Annotated
 
-from trl_watermark.cli.terminal import count
+from typer import Argument, Context
+
+from trl_watermark.cli.flags import given, panel
+from trl_watermark.cli.progress import ProgressBar
 from trl_watermark.errors import WatermarkError
+from trl_watermark.evaluation.figures import table
+from trl_watermark.runs.recipe import RewardDefinition, RewardTraining, validated
+from trl_watermark.runs.stages import train_reward_model
 
-SETTINGS = ("model", "dataset", "epochs", "learning_rate", "lora_rank", "max_length", "max_pairs", "batch_size")
+EXAMPLES = ("trlwm reward --dataset preferences.jsonl --output reward",)
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("name", metavar="NAME|FILE", nargs="?", default="helpfulness", help="a reward definition (helpfulness)")
-    add("--dataset", metavar="ID|FILE", help="rows with 'chosen' and 'rejected', and perhaps 'prompt'")
-    add("--model", metavar="ID", help="the model to start from")
-    add("--output", metavar="DIR", type=Path, default=Path("reward"), help="the reward model's folder (reward)")
-    add("--epochs", type=float, help="passes over the pairs")
-    add("--learning-rate", type=float)
-    add("--lora-rank", type=int, help="0 trains the whole model")
-    add("--batch-size", type=count, help="pairs in a step")
-    add("--max-length", type=count, help="pairs with more tokens are left out of training")
-    add("--max-pairs", type=count, help="read only the first ones")
+source, training = panel("What to train"), panel("Training")
 
 
-def run(arguments: argparse.Namespace) -> int:
-    from trl_watermark.runs.recipe import RewardDefinition, RewardTraining, validated
-
-    defined = RewardDefinition.named(arguments.name).train
+def run(
+    context: Context,
+    name: Annotated[str, Argument(metavar="NAME|FILE", help="A reward definition.")] = "helpfulness",
+    dataset: Annotated[
+        str | None, source(metavar="ID|FILE", help="Rows with 'chosen' and 'rejected', and perhaps 'prompt'.")
+    ] = None,
+    model: Annotated[str | None, source(metavar="ID", help="The model to start from.")] = None,
+    output: Annotated[Path, source(metavar="DIR", help="The reward model's folder.")] = Path("reward"),
+    epochs: Annotated[float | None, training(metavar="N", help="Passes over the pairs.")] = None,
+    learning_rate: Annotated[float | None, training(metavar="RATE", help="The optimiser's step size.")] = None,
+    lora_rank: Annotated[int | None, training(metavar="N", help="0 trains the whole model.")] = None,
+    batch_size: Annotated[int | None, training(metavar="N", min=1, help="Pairs in a step.")] = None,
+    max_length: Annotated[
+        int | None, training(metavar="N", min=1, help="Pairs with more tokens are left out of training.")
+    ] = None,
+    max_pairs: Annotated[int | None, training(metavar="N", min=1, help="Read only the first ones.")] = None,
+) -> None:
+    defined = RewardDefinition.named(name).train
     if defined is None:
-        raise WatermarkError(f"{arguments.name} names a trained model. Give a definition that has a `train` section.")
-    flags = {name: getattr(arguments, name) for name in SETTINGS if getattr(arguments, name) is not None}
+        raise WatermarkError(f"{name} names a trained model. Give a definition that has a `train` section.")
+    flags = given(context, "name", "output")
     settings = validated(RewardTraining, defined.model_dump() | flags, "settings")
 
-    from trl_watermark.cli.progress import ProgressBar
-    from trl_watermark.evaluation.figures import table
-    from trl_watermark.runs.stages import train_reward_model
-
-    accuracy = train_reward_model(settings, arguments.output, [ProgressBar()])
+    accuracy = train_reward_model(settings, output, [ProgressBar()])
     print(table([accuracy]))
     if accuracy.low is not None and accuracy.low <= 0.5:
         print("That is no better than chance could give. Try more pairs, more epochs or a larger model.")
-    print(f"Next: trlwm align --reward-model {shlex.quote(str(arguments.output))}")
-    return 0
+    print(f"Next: trlwm align --reward-model {shlex.quote(str(output))}")

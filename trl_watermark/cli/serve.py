@@ -1,47 +1,49 @@
 """Serve a detector over HTTP, with a page for people."""
 
-import argparse
+__lazy_modules__ = [
+    "trl_watermark.detectors.panel",
+    "trl_watermark.service.access",
+    "trl_watermark.service.app",
+    "uvicorn",
+]
+
 import os
 import socket
 import sys
+from typing import Annotated
 
-from trl_watermark.cli.terminal import error_rate
+import uvicorn
+
+from trl_watermark.cli.flags import Also, DetectorArgument, Fpr, panel
+from trl_watermark.detectors.panel import Panel
+from trl_watermark.service.access import TOKEN_VARIABLE, Access
+from trl_watermark.service.app import create_app
+
+EXAMPLES = ("trlwm serve run", "TRLWM_TOKEN=... trlwm serve release --host 0.0.0.0 --port 8080")
+
+network, callers = panel("Address"), panel("What callers get")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("detector", metavar="RUN|DETECTOR", help="a run's folder, or a detector's folder or Hub id")
-    add("--also", metavar="DETECTOR", action="append", default=[], help="another release to check; may be repeated")
-    add("--host", default="127.0.0.1", help="anywhere but loopback needs a token in TRLWM_TOKEN (127.0.0.1)")
-    add("--port", metavar="N", type=_port, default=8000, help="0 takes a free one (8000)")
-    add("--fpr", type=error_rate, default=0.001, help="the share of unmarked texts that may be flagged (0.001)")
-    add("--scores", action=argparse.BooleanOptionalAction, help="give scores and passages (only on loopback)")
-    add("--rate-limit", metavar="N", type=int, help="texts a minute, or 0 for any (60, but 0 on loopback with scores)")
-
-
-def run(arguments: argparse.Namespace) -> int:
-    from trl_watermark.service.access import TOKEN_VARIABLE, Access
-
-    host = arguments.host
-    access = Access.for_host(host, os.environ.get(TOKEN_VARIABLE) or None, arguments.scores, arguments.rate_limit)
+def run(
+    detector: DetectorArgument,
+    also: Also = None,
+    fpr: Fpr = 0.001,
+    host: Annotated[
+        str, network(metavar="ADDRESS", help="Anywhere but loopback needs a token in TRLWM_TOKEN.")
+    ] = "127.0.0.1",
+    port: Annotated[int, network(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8000,
+    scores: Annotated[
+        bool | None, callers("--scores/--no-scores", help="Give scores and passages (only on loopback).")
+    ] = None,
+    rate_limit: Annotated[
+        int | None, callers(metavar="N", help="Texts a minute, or 0 for any (60, but 0 on loopback with scores).")
+    ] = None,
+) -> None:
+    access = Access.for_host(host, os.environ.get(TOKEN_VARIABLE) or None, scores, rate_limit)
     # Bound first, so that a port in use shows before the model loads.
-    with socket.create_server(
-        (host, arguments.port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-    ) as listener:
-        import uvicorn
-
-        from trl_watermark.detectors.panel import Panel
-        from trl_watermark.service.app import create_app
-
+    with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        app = create_app(Panel.from_pretrained([arguments.detector, *arguments.also]), access, arguments.fpr)
+        app = create_app(Panel.from_pretrained([detector, *(also or [])]), access, fpr)
         print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}", file=sys.stderr)
         # No access log: a mistaken caller may put a text in the address.
         uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False)).run([listener])
-    return 0
-
-
-def _port(text: str) -> int:
-    if not 0 <= int(text) <= 65535:
-        raise argparse.ArgumentTypeError(f"must lie between 0 and 65535, not {text}")
-    return int(text)

@@ -1,21 +1,39 @@
-"""Flag types shared by the commands."""
+"""What reaches the terminal while a command runs: this package's messages, and no library's warnings."""
 
-import argparse
-
-
-def share(text: str) -> float:
-    if not 0 <= float(text) <= 1:
-        raise argparse.ArgumentTypeError(f"must lie between 0 and 1, not {text}")
-    return float(text)
-
-
-def count(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be 1 or more, not {text}")
-    return int(text)
+import io
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
-def error_rate(text: str) -> float:
-    if not 0 < float(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be more than 0 and less than 1, not {text}")
-    return float(text)
+@contextmanager
+def own_messages_only() -> Iterator[None]:
+    """Enter before the libraries are imported, which is when they read their variables."""
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logger, handler = logging.getLogger("trl_watermark"), logging.StreamHandler(sys.stderr)
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            if not sys.warnoptions:  # PYTHONWARNINGS=default brings them all back.
+                _silence_libraries()
+            yield
+    finally:
+        logger.removeHandler(handler)
+
+
+def _silence_libraries() -> None:
+    # Not a filter, which the filters that libraries add on import would outrank.
+    warnings.showwarning = lambda *warning, **details: None
+    for variable in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"):
+        os.environ.setdefault(variable, "error")
+    os.environ.setdefault("TORCH_LOGS", "-all")
+    if logging.lastResort:  # It prints for the libraries that have no handler of their own.
+        logging.lastResort.setLevel(logging.ERROR)
