@@ -11,6 +11,7 @@ from trl_watermark.evaluation.figures import share, show
 from trl_watermark.generation.sampler import sample_in_batches
 from trl_watermark.models import load_causal_lm
 from trl_watermark.runs.folder import Run
+from trl_watermark.runs.rewards import rewards_of
 
 LENGTHS = ((0, 50), (50, 100), (100, 200), (200, 10**6))
 
@@ -24,7 +25,7 @@ def main() -> None:
 
     run = Run(args.run)
     recipe, prompts = run.recipe(), run.held_out_prompts()[: args.texts]
-    detector, rewards = Detector.from_pretrained(run.detector, dtype=None), run.rewards(recipe)
+    detector, rewards = Detector.from_pretrained(run.detector, dtype=None), rewards_of(run, recipe)
     for name, source in (("this model", run.model), ("starting model", recipe.model)):
         torch.manual_seed(0)
         model, tokenizer = load_causal_lm(source)

@@ -71,7 +71,7 @@ def test_an_unusable_watermark_is_an_error(recipe, tmp_path, capsys):
         ("a: &a [1]\nb: [" + "*a, " * 9 + "]", "8 aliases"),
         ("sft: {step: 1}", "Did you mean 'steps'?"),
         ("attacks: [swap]", "Unknown attack"),
-        ("alpha: high", "Bad value for alpha"),
+        ("alpha: high", "Bad value 'high' for alpha"),
         ("lr_scheduler_type: steep", "steep"),
         ("alpha: [", "not valid YAML"),
         ("alpha: !!python/name:os.system", "not valid YAML"),

@@ -27,7 +27,7 @@ from trl_watermark.evaluation.separation import auc, false_positive_rate
 from trl_watermark.evaluation.suite import Suite
 from trl_watermark.generation.sampler import sample
 from trl_watermark.models import load_causal_lm
-from trl_watermark.runs.recipe import read_yaml, shipped
+from trl_watermark.runs.yaml_files import read_yaml, shipped
 
 PROSE = (
     "The group met in London on Monday. It's likely that I will go, and so will Peter. They said that the plan for "

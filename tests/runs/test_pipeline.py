@@ -12,7 +12,8 @@ from transformers import AutoModelForSequenceClassification
 from trl_watermark import Detector, RewardModel, WatermarkError
 from trl_watermark.data.prompts import Prompt
 from trl_watermark.evaluation.report import Report
-from trl_watermark.runs.recipe import RewardDefinition, read_yaml, shipped
+from trl_watermark.runs.recipe import RewardDefinition
+from trl_watermark.runs.yaml_files import read_yaml, shipped
 
 
 @pytest.fixture(scope="module")

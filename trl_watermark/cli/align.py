@@ -2,16 +2,15 @@
 
 __lazy_modules__ = [
     "trl_watermark.cli.progress",
-    "trl_watermark.evaluation.figures",
-    "trl_watermark.evaluation.measure",
-    "trl_watermark.files",
+    "trl_watermark.cli.running",
     "trl_watermark.runs.align",
+    "trl_watermark.runs.arguments",
     "trl_watermark.runs.folder",
     "trl_watermark.runs.recipe",
+    "trl_watermark.runs.yaml_files",
 ]
 
-import shlex
-import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -19,13 +18,12 @@ from typer import Context
 
 from trl_watermark.cli.flags import given, panel
 from trl_watermark.cli.progress import ProgressBar
-from trl_watermark.errors import WatermarkError
-from trl_watermark.evaluation.figures import table
-from trl_watermark.evaluation.measure import problems
-from trl_watermark.files import writing
+from trl_watermark.cli.running import carry_out
 from trl_watermark.runs.align import align
-from trl_watermark.runs.folder import Run, training_fields
+from trl_watermark.runs.arguments import training_fields
+from trl_watermark.runs.folder import Run
 from trl_watermark.runs.recipe import Recipe
+from trl_watermark.runs.yaml_files import read_yaml
 
 EXAMPLES = (
     "trlwm align --alpha 0.5",
@@ -83,7 +81,6 @@ def run(
     seed: Annotated[int | None, saving(metavar="N", help="Seeds sampling and data order, never the key.")] = None,
     resume: Annotated[bool, saving("--resume", help="Go on from RUN's last checkpoint.")] = False,
 ) -> None:
-    folder, quoted = Run(output), shlex.quote(str(output))
     flags = given(context, "code", "recipe_name", "output", "resume")
     if attacks:
         flags["attacks"] = ["none", *attacks]
@@ -93,27 +90,5 @@ def run(
     if code:
         flags["detector_settings"] = recipe.training.get("detector_settings", {}) | {"code": code}
         recipe = Recipe.resolve(recipe_name, flags, training_fields())
-    with folder.claimed(resume):
-        if resume:
-            wanted, recipe = recipe, folder.recipe()
-            changed = [name for name in wanted.differences(recipe) if recipe_name or name in flags]
-            if changed:
-                raise WatermarkError(f"--resume can't change the run's settings, and these differ: {changed}.")
-        try:
-            with writing(output):
-                report = align(folder, recipe, [ProgressBar()])
-        except (KeyboardInterrupt, OSError, WatermarkError):
-            if folder.has_started:
-                print(f"\nTo go on from the last checkpoint: trlwm align --resume --output {quoted}", file=sys.stderr)
-            raise
-
-    if report is None:
-        return
-    print(table(report.figures))
-    print(f"\nModel:    {folder.model}\nDetector: {folder.detector} (holds the key: keep it private, and back it up)")
-    if recipe.training["alpha"] == 1:
-        print("Alpha is 1, so this model is aligned and carries no watermark.")
-        return
-    if found := problems(report.figures):
-        raise WatermarkError(f"This run produced no usable watermark. {' '.join(found)}")
-    print(f"Next:     trlwm detect {quoted} suspect.txt")
+    chosen = [*flags, *(read_yaml(recipe_name, "recipes") if recipe_name else ())]
+    carry_out(partial(align, callbacks=[ProgressBar()]), Run(output), recipe, chosen, resume)

@@ -6,8 +6,9 @@ __lazy_modules__ = [
     "trl_watermark.evaluation.page",
     "trl_watermark.evaluation.study",
     "trl_watermark.evaluation.suite",
-    "trl_watermark.runs.folder",
-    "trl_watermark.runs.recipe",
+    "trl_watermark.runs.opening",
+    "trl_watermark.runs.yaml_files",
+    "trl_watermark.settings",
 ]
 
 from pathlib import Path
@@ -22,8 +23,9 @@ from trl_watermark.evaluation.measure import problems
 from trl_watermark.evaluation.page import write_page
 from trl_watermark.evaluation.study import Study
 from trl_watermark.evaluation.suite import Suite
-from trl_watermark.runs.folder import evaluation_folder, opened_source
-from trl_watermark.runs.recipe import read_yaml, validated
+from trl_watermark.runs.opening import evaluation_folder, opened_source
+from trl_watermark.runs.yaml_files import read_yaml
+from trl_watermark.settings import validated
 
 EXAMPLES = (
     "trlwm evaluate run",
@@ -72,9 +74,9 @@ def run(
     ] = None,
 ) -> None:
     settings = read_yaml("default", "recipes.evaluate") | read_yaml(recipe or "default", "recipes.evaluate")
-    settings |= given(context, "folder", "output", "recipe")
+    settings |= given(context, "folder", "output")
     require_known(settings, Suite.model_fields)
-    suite = validated(Suite, settings, "recipe")
+    suite = validated(Suite, settings)
     with opened_source(folder) as source:
         output = output or evaluation_folder(folder)
         if any(output.glob("report.*")) and not (output / "cache").is_dir():

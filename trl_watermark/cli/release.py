@@ -5,6 +5,7 @@ __lazy_modules__ = [
     "trl_watermark.release.export",
     "trl_watermark.release.publish",
     "trl_watermark.runs.folder",
+    "trl_watermark.runs.opening",
 ]
 
 import shlex
@@ -16,7 +17,8 @@ from trl_watermark.data.readers import read_texts
 from trl_watermark.errors import WatermarkError, printable
 from trl_watermark.release.export import DEFAULT_OTHER_MODEL, CardOptions
 from trl_watermark.release.publish import Destination, plan, publish
-from trl_watermark.runs.folder import Run, opened_source
+from trl_watermark.runs.folder import Run
+from trl_watermark.runs.opening import opened_source
 
 EXAMPLES = (
     "trlwm release run --to release --contact checks@example.org",

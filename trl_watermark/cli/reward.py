@@ -4,7 +4,8 @@ __lazy_modules__ = [
     "trl_watermark.cli.progress",
     "trl_watermark.evaluation.figures",
     "trl_watermark.runs.recipe",
-    "trl_watermark.runs.stages",
+    "trl_watermark.runs.reward_training",
+    "trl_watermark.settings",
 ]
 
 import shlex
@@ -17,8 +18,9 @@ from trl_watermark.cli.flags import given, panel
 from trl_watermark.cli.progress import ProgressBar
 from trl_watermark.errors import WatermarkError
 from trl_watermark.evaluation.figures import table
-from trl_watermark.runs.recipe import RewardDefinition, RewardTraining, validated
-from trl_watermark.runs.stages import train_reward_model
+from trl_watermark.runs.recipe import RewardDefinition, RewardTraining
+from trl_watermark.runs.reward_training import train_reward_model
+from trl_watermark.settings import validated
 
 EXAMPLES = ("trlwm reward --dataset preferences.jsonl --output reward",)
 
@@ -46,7 +48,7 @@ def run(
     if defined is None:
         raise WatermarkError(f"{name} names a trained model. Give a definition that has a `train` section.")
     flags = given(context, "name", "output")
-    settings = validated(RewardTraining, defined.model_dump() | flags, "settings")
+    settings = validated(RewardTraining, defined.model_dump() | flags)
 
     accuracy = train_reward_model(settings, output, [ProgressBar()])
     print(table([accuracy]))

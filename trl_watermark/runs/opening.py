@@ -1,0 +1,47 @@
+"""Turning a folder that the user names into what `evaluate` and `release` work on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from trl_watermark.detectors.storage import locate
+from trl_watermark.errors import WatermarkError
+from trl_watermark.release.card import Training
+from trl_watermark.release.export import Source
+from trl_watermark.runs.folder import Run
+from trl_watermark.runs.prompts import dataset_name
+from trl_watermark.runs.rewards import rewards_of
+from trl_watermark.training.origin import public_name, saved_source
+
+
+def evaluation_folder(folder: Path) -> Path:
+    """Where `evaluate` writes by default. A report quotes samples, so it stays out of a trainer's model folder."""
+    return Run(folder).evaluation if Run(folder).has_started else locate(folder) / "evaluation"
+
+
+@contextmanager
+def opened_source(folder: Path, report: Path | None = None) -> Iterator[Source]:
+    """A run, or a model that a trainer saved. `report` defaults to that of `trlwm evaluate`."""
+    if not folder.is_dir():
+        raise WatermarkError(f"{folder} doesn't exist.")
+    if report is None and (evaluation_folder(folder) / "report.json").exists():
+        report = evaluation_folder(folder) / "report.json"
+    run = Run(folder)
+    with nullcontext(source_of(run, report)) if run.has_started else saved_source(folder, report) as source:
+        yield source
+
+
+def source_of(run: Run, report: Path | None = None) -> Source:
+    if not run.has_model:
+        raise WatermarkError(f"{run.folder} holds no finished run. Go on with `trlwm align --resume`.")
+    recipe, prompts = run.recipe(), run.held_out_prompts()
+    rewards = rewards_of(run, recipe)
+    training = Training(
+        method="PPO",
+        base_model=public_name(recipe.model),
+        alpha=recipe.alpha,
+        reward_model=public_name(rewards.model_name) if rewards and rewards.model_name else None,
+        dataset=dataset_name(recipe, prompts),
+    )
+    starting = run.starting_model(recipe) if recipe.training.get("detector_backbone") else None
+    return Source(run.model, run.detector, starting, prompts, rewards, recipe.model, training, report)
