@@ -6,14 +6,14 @@ from typing import Any
 from zipfile import is_zipfile
 
 import torch
+from transformers import TrainingArguments
 
+from trl_watermark.detectors.key import Key
 from trl_watermark.errors import WatermarkError
 from trl_watermark.files import Format, replacing
+from trl_watermark.training import patches
 
 CHECKPOINT_FORMAT = Format("checkpoint", 2)
-
-# Among several CPU processes accelerate names the device "cpu:0", which `torch.load` doesn't know.
-torch.serialization.register_package(11, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
 
 
 def private_half(checkpoint: Path, private_folder: Path) -> Path:
@@ -31,11 +31,28 @@ def save_private(checkpoint: Path, private_folder: Path, state: dict[str, Any]) 
             path.unlink()
 
 
-def load_private(checkpoint: Path, private_folder: Path, device: torch.device) -> dict[str, Any]:
+def load_private(checkpoint: Path, private_folder: Path, key: Key, device: torch.device) -> dict[str, Any]:
     path = private_half(checkpoint, private_folder)
     if not path.exists():
         raise WatermarkError(f"Can't resume from {checkpoint}: its private half, {path}, is missing.")
-    return CHECKPOINT_FORMAT.unstamp(torch.load(path, device, weights_only=True), path)
+    if str(device) == "cpu:0":
+        patches.let_torch_load_onto_numbered_cpu()
+    state = CHECKPOINT_FORMAT.unstamp(torch.load(path, device, weights_only=True), path)
+    if state["watermark"]["commitment"] != key.commitment():
+        raise WatermarkError(
+            f"{checkpoint} was trained with another key. Put its key.json back in {private_folder}, or set key_file."
+        )
+    return state
+
+
+def chosen(resume_from_checkpoint: str | Path | bool | None, args: TrainingArguments) -> Path | None:
+    """The checkpoint that `Trainer.train`'s argument names."""
+    if resume_from_checkpoint is not True:
+        return Path(resume_from_checkpoint) if resume_from_checkpoint else None
+    checkpoint = last_complete(Path(args.output_dir), args.world_size)
+    if checkpoint is None:
+        raise WatermarkError(f"{args.output_dir} holds no complete checkpoint to resume from.")
+    return checkpoint
 
 
 def last_complete(output_dir: Path, num_processes: int = 1) -> Path | None:

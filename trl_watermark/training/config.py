@@ -1,17 +1,17 @@
 """Settings of the watermark, and of `WatermarkPPOTrainer`."""
 
-import json
-from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 import torch
+from pydantic import Json
 from transformers import TrainingArguments
 
 from trl_watermark.attacks.text import TextAttack
 from trl_watermark.errors import WatermarkError
 from trl_watermark.evaluation.measure import MIN_TEXTS
 from trl_watermark.models import has_fast_bf16
+from trl_watermark.settings import Count, CountOrZero, NonNegative, Number, Positive, Share, validate_fields, validated
 
 ADAPTER_LEARNING_RATE = 6e-4
 FULL_LEARNING_RATE = 1e-5
@@ -37,19 +37,15 @@ def _option(default: Any, description: str) -> Any:
 
 
 def _parsed(name: str, settings: Settings) -> dict[str, Any]:
-    with suppress(json.JSONDecodeError):
-        settings = json.loads(settings) if isinstance(settings, str) else settings or {}
-    if not isinstance(settings, dict):
-        raise WatermarkError(f"{name} must be a mapping, or a JSON object, not {settings!r}.")
-    return settings
+    return validated(Json[dict[str, Any]] if isinstance(settings, str) else dict[str, Any], settings or {}, name)
 
 
 @dataclass
 class WatermarkConfig:
     """The watermark's settings, for any trainer."""
 
-    alpha: float = _option(0.5, "Weight of the alignment. 1 leaves no watermark, and 0 the watermark alone.")
-    kl_budget: float = _option(0.12, "Nats a token, which α divides between the alignment and the watermark.")
+    alpha: Share = _option(0.5, "Weight of the alignment. 1 leaves no watermark, and 0 the watermark alone.")
+    kl_budget: Positive = _option(0.12, "Nats a token, which α divides between the alignment and the watermark.")
     detector: str = _option("keyed", "'keyed', 'classifier', 'sequential', or the kind of your own subclass.")
     detector_settings: Settings = _option({}, "Settings for that kind of detector.")
     detector_backbone: str | None = _option(None, "The model that reads texts. By default, the starting model.")
@@ -59,21 +55,17 @@ class WatermarkConfig:
         ["none", "substitute:0.2", "substitute:0.3", "substitute:0.4"],
         "Edits to the detector's training texts. Each text draws one.",
     )
-    check_texts: int = _option(64, "Texts in the check that ends training. 0 skips it.")
-    check_tokens: int = _option(128, "Most tokens in each of them.")
+    check_texts: CountOrZero = _option(64, "Texts in the check that ends training. 0 skips it.")
+    check_tokens: Count = _option(128, "Most tokens in each of them.")
 
     def __post_init__(self) -> None:
-        self._require(("alpha",), lambda value: 0 <= value <= 1, "between 0 and 1")
-        self._require(("kl_budget", "check_tokens"), lambda value: value > 0, "more than 0")
-        self._require(("check_texts",), lambda count: count == 0 or count >= MIN_TEXTS, f"0, or {MIN_TEXTS} or more")
+        self.key_file = self.key_file and str(self.key_file)  # A `Path` will do.
+        validate_fields(self, WatermarkConfig)
+        if 0 < self.check_texts < MIN_TEXTS:
+            raise WatermarkError(f"check_texts must be 0, or {MIN_TEXTS} or more, not {self.check_texts}.")
         self.detector_settings = _parsed("detector_settings", self.detector_settings)
-        self._require(("attacks",), lambda names: [TextAttack.parse(name) for name in names], "a list of attacks")
-
-    def _require(self, names: tuple[str, ...], holds: Any, expectation: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and not holds(value):
-                raise WatermarkError(f"{name} must be {expectation}, not {value}.")
+        if not [TextAttack.parse(name) for name in self.attacks]:
+            raise WatermarkError("attacks can't be empty. For none, give ['none'].")
 
 
 @dataclass
@@ -84,37 +76,37 @@ class WatermarkPPOConfig(WatermarkConfig, TrainingArguments):
     all the optimiser steps taken on it.
     """
 
-    kl_coef: float | None = _option(None, "A fixed β, the weight of KL(policy ‖ start). By default β adapts.")
+    kl_coef: NonNegative | None = _option(None, "A fixed β, the weight of KL(policy ‖ start). By default β adapts.")
     kl_estimator: Literal["exact", "k1", "k3"] | None = _option(
         None,
         "'exact' sums KL over the vocabulary, in the loss. 'k1' and 'k3' take it from the sampled token, in the "
         "reward, and whiten advantages, as TRL did. By default 'k1' if `kl_coef` is set, and otherwise 'exact'.",
     )
-    forward_kl_coef: float = _option(0.0, "The paper's γ, the weight of KL(start ‖ policy).")
+    forward_kl_coef: NonNegative = _option(0.0, "The paper's γ, the weight of KL(start ‖ policy).")
     reward_weights: list[float] | None = _option(None, "One weight for each of several rewards. By default, 1.")
     whiten_rewards: bool = _option(False, "Scale each rollout's rewards to unit variance.")
 
     max_steps: int = _option(-1, "Rollouts to train on.")
-    total_episodes: int | None = _option(None, "Responses to train on. `max_steps` overrides it.")
-    response_length: int = _option(53, "Most tokens in a response.")
-    temperature: float = _option(1.0, "Sampling temperature of the rollouts.")
+    total_episodes: Count | None = _option(None, "Responses to train on. `max_steps` overrides it.")
+    response_length: Count = _option(53, "Most tokens in a response.")
+    temperature: Positive = _option(1.0, "Sampling temperature of the rollouts.")
     stop_token: Literal["eos"] | None = _option(None, "A response always ends at the model's end tokens.")
     stop_token_id: int | None = _option(None, "A further token that ends a response.")
-    missing_eos_penalty: float | None = _option(None, "Subtracted from the reward of a response that doesn't end.")
-    local_rollout_forward_batch_size: int = _option(64, "Responses that a process writes at once.")
+    missing_eos_penalty: Number | None = _option(None, "Subtracted from the reward of a response that doesn't end.")
+    local_rollout_forward_batch_size: Count = _option(64, "Responses that a process writes at once.")
     compile_rollouts: bool | None = _option(None, "Write with a static cache and compiled steps. By default, on a GPU.")
     use_vllm: bool = _option(False, "Write responses with TRL's vLLM integration.")
     vllm_settings: Settings = _option({}, "Arguments of TRL's `VLLMGeneration`, such as `mode`.")
-    num_sample_generations: int = _option(0, "Times to call `generate_completions` during training.")
+    num_sample_generations: CountOrZero = _option(0, "Times to call `generate_completions` during training.")
 
-    num_ppo_epochs: int = _option(1, "Passes over each rollout.")
-    num_mini_batches: int = _option(2, "Optimiser steps in each pass.")
-    cliprange: float = _option(0.2, "Clip range of the probability ratio.")
-    cliprange_value: float = _option(0.2, "Clip range of the value.")
-    vf_coef: float = _option(1.0, "Weight of the value loss.")
-    gamma: float = _option(1.0, "Discount factor.")
-    lam: float = _option(0.9, "GAE's λ.")
-    value_learning_rate: float | None = _option(None, "By default 3e-3, or for a `value_model` the policy's rate.")
+    num_ppo_epochs: Count = _option(1, "Passes over each rollout.")
+    num_mini_batches: Count = _option(2, "Optimiser steps in each pass.")
+    cliprange: Positive = _option(0.2, "Clip range of the probability ratio.")
+    cliprange_value: Positive = _option(0.2, "Clip range of the value.")
+    vf_coef: NonNegative = _option(1.0, "Weight of the value loss.")
+    gamma: Share = _option(1.0, "Discount factor.")
+    lam: Share = _option(0.9, "GAE's λ.")
+    value_learning_rate: NonNegative | None = _option(None, "By default 3e-3, or the policy's for a `value_model`.")
 
     model_adapter_name: str | None = _option(None, "The adapter to train, of a model that has several.")
     ref_adapter_name: str | None = _option(None, "The adapter that makes the starting model.")
@@ -129,10 +121,10 @@ class WatermarkPPOConfig(WatermarkConfig, TrainingArguments):
     local_mini_batch_size: int | None = _option(None, DERIVED)
     num_total_batches: int | None = _option(None, DERIVED)
 
-    learning_rate: float | None = _option(
+    learning_rate: NonNegative | None = _option(
         None, f"By default {ADAPTER_LEARNING_RATE} for an adapter, and {FULL_LEARNING_RATE} for full fine-tuning."
     )
-    per_device_train_batch_size: int = _option(16, "Responses in one forward and backward pass.")
+    per_device_train_batch_size: Count = _option(16, "Responses in one forward and backward pass.")
     data_seed: int | None = _option(None, "Seeds the order of the prompts. By default, `seed`.")
     adam_beta2: float = _option(0.99, "Adam's β₂.")
     logging_steps: float = _option(10, "Steps between logs.")
@@ -141,19 +133,13 @@ class WatermarkPPOConfig(WatermarkConfig, TrainingArguments):
 
     def __post_init__(self) -> None:
         WatermarkConfig.__post_init__(self)
+        validate_fields(self, WatermarkPPOConfig)
+        validated(Count, self.gradient_accumulation_steps, "gradient_accumulation_steps")
         self.vllm_settings = _parsed("vllm_settings", self.vllm_settings)
-        self._require(("gamma", "lam"), lambda value: 0 <= value <= 1, "between 0 and 1")
-        weights = ("kl_coef", "forward_kl_coef", "vf_coef", "learning_rate", "value_learning_rate")
-        self._require((*weights, "num_sample_generations"), lambda value: value >= 0, "0 or more")
-        positive = ("total_episodes", "response_length", "temperature", "cliprange", "cliprange_value")
-        counts = ("num_ppo_epochs", "num_mini_batches", "per_device_train_batch_size", "gradient_accumulation_steps")
-        self._require((*positive, *counts, "local_rollout_forward_batch_size"), lambda v: v > 0, "more than 0")
-        self._require(("stop_token",), lambda name: name == "eos", "'eos' or None")
-        self._require(("kl_estimator",), lambda name: name in ("exact", "k1", "k3"), "'exact', 'k1' or 'k3'")
-        self._require(("ds3_gather_for_generation",), bool, "True")
-        self._require(
-            ("optim",), lambda name: "lomo" not in str(name).lower(), "one that steps after the backward pass"
-        )
+        if not self.ds3_gather_for_generation:
+            raise WatermarkError("PPO can't honour ds3_gather_for_generation=False. Leave it out.")
+        if "lomo" in str(self.optim).lower():
+            raise WatermarkError(f"optim must be one that steps after the backward pass, not {self.optim}.")
         for setting in fields(TrainingArguments):
             if setting.name in REFUSED_FIELDS and getattr(self, setting.name) != setting.default:
                 raise WatermarkError(f"PPO can't honour {setting.name}. Leave it out.")

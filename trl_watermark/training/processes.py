@@ -49,26 +49,6 @@ def copy_from_main(tensors: Iterable[Tensor]) -> None:
             tensor.copy_(shared)
 
 
-def call_through(wrapper: nn.Module, module: nn.Module, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """Run `function` in place of `module.forward`, so that DDP, FSDP and ZeRO see an ordinary call of `wrapper`."""
-    own_forward = vars(module).get("forward")
-
-    def restore() -> None:
-        vars(module).pop("forward", None)
-        if own_forward is not None:
-            module.forward = own_forward
-
-    def once(*arguments: Tensor) -> Tensor:
-        restore()
-        return function(*arguments)
-
-    module.forward = once
-    try:
-        return wrapper(*inputs)
-    finally:
-        restore()
-
-
 def make_whole(model: nn.Module) -> None:
     """Undo the sharding that ZeRO-3 does on loading. `Trainer` shards again once the watermark is fitted."""
     whole: dict[nn.Parameter, nn.Parameter] = {}

@@ -78,7 +78,7 @@ def test_chunked_loss_has_the_gradient_of_the_plain_one(trainer_for, lora):
     samples, mask, budget = rollout.samples, rollout.samples.response_mask, trainer.watermark.budget
     policy = trainer.model.get_base_model() if lora else trainer.model
     weights = [weight for weight in policy.parameters() if weight.requires_grad]
-    loss, _ = policy_loss(policy, samples.read_by(policy), rollout, trainer.watermark, trainer.args)
+    loss, _ = policy_loss(policy, samples.read_by(policy), rollout, trainer.objective)
 
     logprobs = policy.lm_head(samples.read_by(policy))[mask].log_softmax(-1)
     reference = trainer.ref_model.lm_head(rollout.ref_hidden)[mask].log_softmax(-1)
@@ -124,22 +124,6 @@ def test_resuming_gives_the_weights_of_an_unbroken_run(trainer_for, tmp_path, lo
     assert resumed.detector.id == unbroken.detector.id
     for ours, theirs in zip(resumed.model.parameters(), unbroken.model.parameters(), strict=True):
         assert torch.equal(ours, theirs)
-
-
-def test_a_checkpoint_of_format_1_resumes_with_the_gates_texts(trainer_for, tmp_path):
-    options = {"max_steps": 3, "save_strategy": "steps", "save_steps": 2}
-    unbroken = trainer_for(**options)
-    unbroken.train()
-    path = tmp_path / "out-detector/checkpoints/checkpoint-2.pt"
-    state = torch.load(path)
-    stored = state["watermark"]["detector_training"]
-    del stored["matrices"]
-    stored["unmarked"] = stored["marked"]
-    torch.save(state | {"version": 1}, path)
-    resumed = trainer_for(**options)
-    resumed.train(resume_from_checkpoint=str(tmp_path / "out/checkpoint-2"))
-    ours, theirs = (len(trainer.detector.training_state()["matrices"]) for trainer in (resumed, unbroken))
-    assert ours == theirs > len(stored["marked"]) > 0
 
 
 def test_saved_adapter_carries_the_mark_and_no_secret(trainer_for, tmp_path, base_model, tokenizer):

@@ -20,7 +20,6 @@ from trl import TrlParser
 from trl_watermark import PPOConfig, PPOTrainer, WatermarkError
 from trl_watermark.data.prompts import Prompt
 from trl_watermark.generation.sampler import Samples
-from trl_watermark.training.ppo import trainer as trainer_module
 
 COMPARED = (
     *("objective/kl", "objective/entropy", "objective/scores", "objective/non_score_reward", "objective/rlhf_reward"),
@@ -29,29 +28,25 @@ COMPARED = (
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_same_rollouts_give_trls_advantages_losses_and_weights(case, tmp_path, monkeypatch):
+def test_the_same_rollouts_give_trls_advantages_losses_and_weights(case, tmp_path):
     recorded = json.loads((FIXTURES / f"trl-ppo-{case}.json").read_text())
     tensors = safetensors.torch.load_file(FIXTURES / f"trl-ppo-{case}.safetensors")
     tokenizer, networks = parts()
     networks.load_state_dict({name: tensors[f"before.{name}"] for name in networks.state_dict()})
     args = PPOConfig(str(tmp_path / "out"), alpha=1, **SHARED | CASES[case])
     trainer = PPOTrainer(args, tokenizer, train_dataset=[{"input_ids": ids} for ids in PROMPTS], **networks)
-    trainer.watermark.is_prepared = True  # At α = 1 the detector plays no part.
+    trainer.watermark.cotraining.is_prepared = True  # At α = 1 the detector plays no part.
     rollouts, expected, advantages = iter(recorded["rollouts"]), [], []
 
     def replay(_, roll_out=trainer._roll_out):
         rollout = next(rollouts)
         expected.append(torch.tensor(rollout["advantages"]))
         trainer.write = lambda ids: Samples.replay(trainer.model, ids, rollout["responses"], temperature=0.7)
-        return roll_out([Prompt(ids, "") for ids in rollout["prompts"]])
-
-    def watched(*arguments, estimate=trainer_module.estimate_advantages):
-        trajectory, metrics = estimate(*arguments)
+        trajectory, *rest = roll_out([Prompt(ids, "") for ids in rollout["prompts"]])
         advantages.append(trajectory.advantages)
-        return trajectory, metrics
+        return trajectory, *rest
 
     trainer._roll_out = replay
-    monkeypatch.setattr(trainer_module, "estimate_advantages", watched)
     trainer.train()
 
     torch.testing.assert_close(torch.stack(advantages), torch.stack(expected), atol=1e-4, rtol=1e-4)

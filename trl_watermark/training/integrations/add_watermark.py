@@ -23,12 +23,15 @@ from trl_watermark.errors import WatermarkError, require_known
 from trl_watermark.generation.sampler import Samples, sample_in_batches
 from trl_watermark.marking import edit
 from trl_watermark.models import context_length, logprobs_of, vocabulary_chunks
-from trl_watermark.training import lora, policy
+from trl_watermark.training import lora, patches, policy
 from trl_watermark.training.config import WatermarkConfig
+from trl_watermark.training.cotraining import CoTraining
+from trl_watermark.training.marks import choose_mark
+from trl_watermark.training.pair import Pair
 from trl_watermark.training.paired import PairedTrainer
 from trl_watermark.training.ppo import maths
 from trl_watermark.training.processes import from_main, make_whole
-from trl_watermark.training.watermark import Watermark
+from trl_watermark.training.vault import Vault
 
 ROWS_READ = 2048
 MAX_PROMPT_TOKENS = 512
@@ -56,36 +59,35 @@ def add_watermark[AnyTrainer: Trainer](
     prompts = _prompts_in(trainer.train_dataset, tokenizer, room)
     if not prompts:
         raise WatermarkError(f"The dataset's first {ROWS_READ} rows hold no prompt of up to {room} tokens.")
-    watermark = Watermark(config, trainer.args.output_dir, reference, tokenizer, prompts, list(human_texts))
+    vault = Vault(trainer.args.output_dir, config.key_file)
+    mark: Any = choose_mark(config, CoTraining.of(config, vault, reference, tokenizer, prompts, list(human_texts)))
 
-    trainer.__class__ = type(type(trainer).__name__, (_Watermarked, type(trainer)), {})
-    trainer.pair_with(watermark, _prompts_in(trainer.eval_dataset, tokenizer, room))
+    patches.graft(PairedTrainer, trainer)
+    trainer.pair_with(Pair.of(trainer, mark, vault, _prompts_in(trainer.eval_dataset, tokenizer, room), None))
     if config.alpha < 1:
-        if watermark.edited_layer is None:
+        if mark.layer is None:
             raise WatermarkError("add_watermark needs full fine-tuning, or LoRA without DoRA or a special init.")
-        _hide_mark_from_loss(trainer, watermark.edited_layer)
+        _hide_mark_from_loss(trainer, mark.layer)
+        trainer.completions = []
+        patches.graft(_Recording, trainer)
         trainer.add_callback(_CoTraining(trainer))
     return trainer
 
 
-class _Watermarked(PairedTrainer):
+class _Recording(PairedTrainer):
     completions: list[str]
 
-    def pair_with(self, *args: Any) -> None:
-        super().pair_with(*args)
-        self.completions = []
-
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if model.training and "completion_ids" in inputs and self.watermark.keyed is not None:
+        if model.training and "completion_ids" in inputs:
             rows = zip(inputs["completion_ids"], inputs["completion_mask"].bool(), strict=True)
             self.completions += [self.processing_class.decode(ids[m], skip_special_tokens=True) for ids, m in rows]
-        return super().compute_loss(model, inputs, *args, **kwargs)
+        return self._inherited("compute_loss")(model, inputs, *args, **kwargs)
 
 
 class _CoTraining(TrainerCallback):
-    """Trains the detector on the policy's text, and keeps the edit fitted to the policy as that changes."""
+    """Trains the detector on the policy's text, and keeps the mark fitted to the policy as that changes."""
 
-    def __init__(self, trainer: _Watermarked) -> None:
+    def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self.watermark = trainer.watermark
 
@@ -95,7 +97,7 @@ class _CoTraining(TrainerCallback):
         if is_due:
             whole = self.trainer.whole_policy()
             written, refitted = from_main(lambda: self._inspect(lora.inert_copy(whole)))
-            self.watermark.replace_edit(self.trainer.model, refitted)
+            self.watermark.write(self.trainer.model, refitted)
             texts = texts or written
         if texts:
             self.watermark.update(texts)
@@ -103,23 +105,22 @@ class _CoTraining(TrainerCallback):
     def _inspect(self, model: Any) -> tuple[list[str], edit.Edit | None]:
         """Some of the policy's texts, and a new edit if the present one has drifted."""
         watermark = self.watermark
-        assert watermark.keyed is not None and watermark.edit is not None and watermark.edited_layer is not None
         (samples,) = self._sample(model, INSPECTION_TEXTS)
-        texts, undoing = samples.texts(watermark.tokenizer), watermark.edit.scaled(-1)
+        texts, undoing = samples.texts(self.trainer.processing_class), watermark.weights.scaled(-1)
         if self.trainer.whole_policy.is_sharded:  # Shards, and DeepSpeed's master weights, can't be edited from here.
             return texts, None
-        with edit.hooked(model.get_submodule(watermark.edited_layer), lambda _: undoing):
-            kl, reward = _cost_and_reward(model, samples, watermark.keyed)
+        with edit.hooked(model.get_submodule(watermark.layer), lambda _: undoing):
+            kl, reward = _cost_and_reward(model, samples, watermark.detector)
             share = watermark.budget.watermark_share
             if kl <= MOST_KL * share and reward >= LEAST_REWARD * 2 * share / watermark.budget.tilt:
                 return texts, None
             batches = self._sample(model, watermark.detector.settings["num_fit_texts"])
             readings = [batch.states_in(watermark.detector.backbone) for batch in batches]
-            return texts, watermark.solve_edit(model, batches, readings)
+            return texts, watermark.fit(model, batches, readings)
 
     def _sample(self, model: Any, count: int) -> list[Samples]:
-        prompts = [prompt.ids for prompt in random.choices(self.watermark.negatives.prompts, k=count)]
-        return list(sample_in_batches(model, self.watermark.tokenizer, prompts, INSPECTION_TOKENS))
+        prompts = [prompt.ids for prompt in random.choices(self.watermark.cotraining.negatives.prompts, k=count)]
+        return list(sample_in_batches(model, self.trainer.processing_class, prompts, INSPECTION_TOKENS))
 
 
 @torch.no_grad()
@@ -154,16 +155,16 @@ def _hide_mark_from_loss(trainer: Any, layer_name: str) -> None:
         return trainer.is_in_train and module.training and not is_reference(module)
 
     if isinstance(trainer, DPOTrainer | SFTTrainer):
-        edit.hooked(layer, lambda module: watermark.edit.scaled(-1) if is_learning(module) else None)
+        edit.hooked(layer, lambda module: watermark.weights.scaled(-1) if is_learning(module) else None)
     elif trainer.ref_model is None:
-        edit.hooked(layer, lambda module: watermark.edit if is_reference(module) else None)
+        edit.hooked(layer, lambda module: watermark.weights if is_reference(module) else None)
     else:
         reference = trainer.accelerator.unwrap_model(trainer.ref_model)
-        edit.hooked(reference.get_submodule(layer_name), lambda _: watermark.edit)
+        edit.hooked(reference.get_submodule(layer_name), lambda _: watermark.weights)
 
 
 def _require_supported(trainer: Any, config: WatermarkConfig) -> None:
-    if isinstance(trainer, PairedTrainer):
+    if hasattr(trainer, "pair"):
         raise WatermarkError("This trainer already has a watermark.")
     if not isinstance(trainer, GRPOTrainer | RLOOTrainer | DPOTrainer | SFTTrainer):
         raise WatermarkError(

@@ -48,6 +48,11 @@ def expectation(probabilities: Tensor, values: Tensor) -> Tensor:
     return (probabilities * values).sum(-1)
 
 
+def at_temperature(logprobs: Tensor, temperature: float) -> Tensor:
+    """(..., vocabulary), from log-probabilities at a temperature of 1."""
+    return logprobs if temperature == 1 else (logprobs / temperature).log_softmax(-1)
+
+
 def sampled_kl(logprobs: Tensor, ref_logprobs: Tensor, estimator: str | None) -> Tensor:
     """KL(policy ‖ reference) from each sampled token, by Schulman's "k1" or "k3"."""
     difference = logprobs - ref_logprobs

@@ -20,15 +20,19 @@ from trl_watermark.generation.sampler import Samples
 from trl_watermark.models import context_length, mean_kl, stop_token_ids
 from trl_watermark.training import lora, policy
 from trl_watermark.training.config import ADAPTER_LEARNING_RATE, FULL_LEARNING_RATE, WatermarkPPOConfig
+from trl_watermark.training.cotraining import CoTraining
+from trl_watermark.training.marks import choose_mark
+from trl_watermark.training.pair import Pair
 from trl_watermark.training.paired import PairedTrainer
+from trl_watermark.training.patches import call_through
 from trl_watermark.training.ppo import completions, maths
 from trl_watermark.training.ppo.critic import Critic
+from trl_watermark.training.ppo.objectives import choose_objective
 from trl_watermark.training.ppo.rollouts import Writer
-from trl_watermark.training.ppo.trajectory import Trajectory, estimate_advantages
+from trl_watermark.training.ppo.trajectory import Trajectory
 from trl_watermark.training.ppo.update import policy_loss
-from trl_watermark.training.processes import call_through
-from trl_watermark.training.rewards.models import Reward, Rewards, Standardizer
-from trl_watermark.training.watermark import Watermark
+from trl_watermark.training.rewards.models import Reward, Rewards
+from trl_watermark.training.vault import Vault
 
 Dataset = Iterable[Any]
 
@@ -97,9 +101,10 @@ class WatermarkPPOTrainer(PairedTrainer):
             args.learning_rate = (
                 ADAPTER_LEARNING_RATE if isinstance(self.policy_model, PeftModel) else FULL_LEARNING_RATE
             )
-        watermark = Watermark(
-            args, args.output_dir, self.ref_model, processing_class, prompts, list(human_texts), args.kl_coef
-        )
+        vault = Vault(args.output_dir, args.key_file)
+        cotraining = CoTraining.of(args, vault, self.ref_model, processing_class, prompts, list(human_texts))
+        mark = choose_mark(args, cotraining, args.kl_coef)
+        self.objective = choose_objective(args, mark)
         super().__init__(
             model=self.policy_model,
             args=args,
@@ -110,9 +115,8 @@ class WatermarkPPOTrainer(PairedTrainer):
             callbacks=[*(callbacks or []), completions.SampleGenerations(self)],
             optimizers=optimizers,
         )
-        self.pair_with(watermark, held_out, self.rewards)
+        self.pair_with(Pair.of(self, mark, vault, held_out, self.rewards))
         self.critic = Critic(args, self.ref_model.get_output_embeddings().in_features, value_model, optimizers[0])
-        self.standardize = Standardizer()
         extra_stop = [] if args.stop_token_id is None else [args.stop_token_id]
         stop_ids = [*stop_token_ids(self.ref_model, processing_class), *extra_stop]
         self.write = Writer(args, self.whole_policy, stop_ids, processing_class, self.accelerator)
@@ -130,54 +134,58 @@ class WatermarkPPOTrainer(PairedTrainer):
         started = perf_counter()
 
         rollout, texts, metrics = self._roll_out(prompts)
+        metrics |= self._learn_from(rollout, model)
+        metrics["eps"] = len(prompts) * self.args.world_size / (perf_counter() - started)
+        metrics = _mean_over_processes(metrics)
+        loss = metrics.pop("loss")
+        metrics = _with_totals(metrics, self.watermark.budget.beta) | self.watermark.update(texts)
+        self.watermark.budget.adapt(metrics["objective/kl_per_token"])
+
+        self._episode += len(prompts) * self.args.world_size
+        self.state.episode = self._episode
+        for name, value in metrics.items():
+            self._metrics[name].append(value)
+        return torch.tensor(loss, device=self.args.device)
+
+    @torch.no_grad()
+    def _roll_out(self, prompts: list[Prompt]) -> tuple[Trajectory, list[str], dict[str, float]]:
+        """Write responses, reward them, and estimate each token's advantage."""
+        args, mark, objective = self.args, self.watermark, self.objective
+        samples = self.write([prompt.ids for prompt in prompts])
+        texts, mask = samples.texts(self.processing_class), samples.response_mask
+        scores = self.score(prompts, samples, texts) if args.alpha else torch.zeros(len(prompts), device=args.device)
+        penalties = (args.missing_eos_penalty or 0.0) * ~samples.stopped
+        rewards = maths.terminal_rewards(objective.weigh(scores) - penalties, mask) + mark.text_rewards(samples, texts)
+        with self.accelerator.autocast():
+            ref_hidden = samples.states_in(self.ref_model, args.per_device_train_batch_size)
+            values = self.critic.values(samples)
+        reading = mark.read(samples, ref_hidden)
+        rewards, metrics = objective.penalize(rewards, samples, ref_hidden, reading)
+        advantages = maths.generalized_advantages(rewards, values, mask, args.gamma, args.lam)
+        normalized = objective.normalize(advantages, mask) * mask
+        metrics |= {
+            "objective/scores": (scores - penalties).mean().item(),
+            "objective/entropy": -(samples.logprobs * mask).sum(1).mean().item(),
+            "objective/response_length": mask.sum(1).float().mean().item(),
+            "val/num_eos_tokens": samples.stopped.sum().item(),
+        }
+        return Trajectory(samples, ref_hidden, reading, values, advantages + values, normalized), texts, metrics
+
+    def _learn_from(self, rollout: Trajectory, wrapped: Any) -> dict[str, float]:
+        """Step the policy and the critic on each mini-batch of each epoch. Returns mean statistics."""
         policy.enter_training(self.model)
+        size = len(rollout.samples)
         mini_batches = [
             rows
             for _ in range(self.args.num_ppo_epochs)
-            for rows in torch.randperm(len(prompts)).tensor_split(min(self.args.num_mini_batches, len(prompts)))
+            for rows in torch.randperm(size).tensor_split(min(self.args.num_mini_batches, size))
         ]
         statistics = []
         for index, rows in enumerate(mini_batches):
             if index:  # `Trainer` takes the last optimiser step itself.
                 self._step_optimizer()
-            statistics += self._backward(model, rollout[rows])
-
-        metrics |= {name: fmean(step[name] for step in statistics) for name in statistics[0]}
-        metrics["val/ratio_var"] = pvariance(step["val/ratio"] for step in statistics)
-        metrics["eps"] = len(prompts) * self.args.world_size / (perf_counter() - started)
-        every_process = gather_object([metrics])
-        metrics = {name: fmean(theirs[name] for theirs in every_process) for name in metrics}
-        loss = metrics.pop("loss")
-        self._episode += len(prompts) * self.args.world_size
-        self.state.episode = self._episode
-        for name, value in (_with_totals(metrics, self.watermark.budget.beta) | self.watermark.update(texts)).items():
-            self._metrics[name].append(value)
-        self.watermark.budget.adapt(metrics["objective/kl_per_token"])
-        return torch.tensor(loss, device=self.args.device)
-
-    @torch.no_grad()
-    def _roll_out(self, prompts: list[Prompt]) -> tuple[Trajectory, list[str], dict[str, float]]:
-        args = self.args
-        samples = self.write([prompt.ids for prompt in prompts])
-        texts, mask = samples.texts(self.processing_class), samples.response_mask
-        raw = self.score(prompts, samples, texts) if args.alpha > 0 else torch.zeros(len(prompts), device=args.device)
-        if args.kl_estimator == "exact":
-            scores = args.alpha * self.standardize(raw)
-        else:  # The keyed reward is set against β, so the user's own balance of reward and KL needs no α.
-            scores = raw if self.watermark.keyed is not None else args.alpha * raw
-        penalties = (args.missing_eos_penalty or 0.0) * ~samples.stopped
-        rewards = maths.terminal_rewards(scores - penalties, mask) + self.watermark.text_rewards(samples, texts)
-        with self.accelerator.autocast():
-            ref_hidden = samples.states_in(self.ref_model, args.per_device_train_batch_size)
-            values = self.critic.values(samples)
-        rollout, metrics = estimate_advantages(samples, ref_hidden, rewards, values, self.watermark, args)
-        metrics |= {
-            "objective/scores": (raw - penalties).mean().item(),
-            "objective/entropy": -(samples.logprobs * mask).sum(1).mean().item(),
-            "objective/response_length": mask.sum(1).float().mean().item(),
-            "val/num_eos_tokens": samples.stopped.sum().item(),
-        }
-        return rollout, texts, metrics
+            statistics += self._backward(wrapped, rollout[rows])
+        return _means(statistics) | {"val/ratio_var": pvariance(step["val/ratio"] for step in statistics)}
 
     def score(self, prompts: Sequence[Prompt], samples: Samples, texts: Sequence[str]) -> Tensor:
         """The alignment reward of each response, (batch,)."""
@@ -221,7 +229,7 @@ class WatermarkPPOTrainer(PairedTrainer):
         head = model.get_output_embeddings()
 
         def from_states(hidden: Tensor) -> Tensor:
-            loss, means = policy_loss(model, hidden, batch, self.watermark, self.args)
+            loss, means = policy_loss(model, hidden, batch, self.objective)
             statistics.update({name: mean.item() for name, mean in means.items()})
             return loss
 
@@ -250,7 +258,7 @@ class WatermarkPPOTrainer(PairedTrainer):
     ) -> dict[str, float]:
         """The mean reward, KL and length of one response to each held-out prompt."""
         room = context_length(self.ref_model) - self.args.response_length
-        prompts = encode_prompts(eval_dataset or self.held_out_prompts, self.processing_class, room)
+        prompts = encode_prompts(eval_dataset or self.pair.held_out, self.processing_class, room)
         samples = self.write([prompt.ids for prompt in prompts], self.args.temperature)
         mask, model = samples.response_mask, lora.unwrapped(self.whole_policy())
         results = {
@@ -260,8 +268,7 @@ class WatermarkPPOTrainer(PairedTrainer):
             ),
             "response_length": mask.sum(1).float().mean().item(),
         }
-        gathered = gather_object([results])
-        metrics = {f"{metric_key_prefix}_{name}": fmean(theirs[name] for theirs in gathered) for name in results}
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in _mean_over_processes(results).items()}
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
@@ -276,13 +283,12 @@ class WatermarkPPOTrainer(PairedTrainer):
             completions.report(queries, texts, self.score(prompts, samples, texts).tolist(), self.args.report_to)
 
     def private_state(self) -> dict[str, Any]:
-        ours = {"critic": self.critic.state_dict(), "first_rewards": self.standardize.first_rewards}
-        return super().private_state() | ours | {"episode": self._episode}
+        first_rewards = self.objective.standardize.first_rewards
+        return {"critic": self.critic.state_dict(), "first_rewards": first_rewards, "episode": self._episode}
 
     def load_private_state(self, state: dict[str, Any]) -> None:
-        super().load_private_state(state)
         self.critic.load_state_dict(state["critic"])
-        self.standardize.first_rewards, self._episode = state["first_rewards"], state["episode"]
+        self.objective.standardize.first_rewards, self._episode = state["first_rewards"], state["episode"]
 
 
 PPOTrainer = WatermarkPPOTrainer  # TRL's name, so that its scripts change only their imports.
@@ -296,6 +302,14 @@ def _collated(rows: Dataset, collator: Callable[[list[Any]], Mapping[str, Any]] 
     if collator is None:
         return rows
     return ({name: column[0] for name, column in collator([row]).items()} for row in rows)
+
+
+def _means(rows: Sequence[dict[str, float]]) -> dict[str, float]:
+    return {name: fmean(row[name] for row in rows) for name in rows[0]}
+
+
+def _mean_over_processes(metrics: dict[str, float]) -> dict[str, float]:
+    return _means(gather_object([metrics]))
 
 
 def _with_totals(metrics: dict[str, float], beta: float) -> dict[str, float]:
