@@ -1,7 +1,10 @@
 import csv
 import gzip
+import io
 import json
+import sys
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -11,7 +14,7 @@ from hypothesis import strategies as st
 from trl_watermark import WatermarkError
 from trl_watermark.data.corpus import corpus_passages, corpus_prompts
 from trl_watermark.data.prompts import encode_prompts, hold_out
-from trl_watermark.data.readers import read_rows
+from trl_watermark.data.readers import read_rows, read_texts
 
 FILES = {
     "plain.jsonl": b'{"text": "a, b"}\n{"text": "c"}\n',
@@ -24,11 +27,21 @@ FILES = {
     "separator.csv": b'sep=,\nn, text\n1, "a, b"\n2, c\n',
     "wide.tsv": "n\ttext\r\n1\ta, b\r\n2\tc\r\n".encode("utf-16"),
     "wide.jsonl": '"a, b"\n"c"'.encode("utf-16-be"),
+    "unicode.txt": 'n\tText\r\n1\t"a, b"\r\n2\tc\r\n'.encode("utf-16"),
+    "unicode-column.txt": "Text\r\na, b\r\nc\r\n".encode("utf-16"),
+    "unicode-title.txt": "Posts\t\r\n\t\r\nn\ttext\r\n1\ta, b\r\n2\tc\r\n".encode("utf-16"),
+    "lines.json": b'{"text": "a, b"}\n{"text": "c"}\n',
+    "lines.txt": b'{"text": "a, b"}\n{"text": "c"}\n',
     "tabs.tsv": b"n\ttext\n1\ta, b\n2\tc\n",
 }
 BAD_FILES = {
-    "not UTF-8": ("latin.txt", b"caf\xe9"),
-    "export the text": ("sheet.xlsx", b"PK\x03\x04\x14\0\0\0"),
+    "russian.txt is not UTF-8": ("russian.txt", "Совет собрался в понедельник и принял бюджет.".encode("cp1251")),
+    "spoilt.txt is not UTF-8": ("spoilt.txt", "It\u2019s a café, isn\u2019t it".encode() + b"\xe9 so?"),
+    "not a kind of file": ("photo.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"),
+    "lines 2 to 4 may be one quoted text": ("merged.tsv", b'id\ttext\n1\t"Mine\n2\tother\n3\this"\n'),
+    "lines 2 to 3 may be one quoted text": ("merged.tsv", b'text\tid\r\n"Mine\t1\r\nhis"\t2\r\n'),
+    "lines 3 to 4 may be one quoted text": ("merged.tsv", b'text\nfirst\n"Mine\nhis"\n'),
+    r"Its columns: \['author', 'post'": ("posts.txt", "Author\tPost\r\nAnn\ta\r\nBo\tb\r\n".encode("utf-16")),
     ":2 is not valid JSON": ("cut.jsonl", b'{"text": "a"}\n{"te'),
     "no 'text' column": ("other.csv", b"body\nwords\n"),
     "must be quoted": ("loose.csv", b"text\na, b\n"),
@@ -39,7 +52,7 @@ BAD_FILES = {
     "near '```json": ("pasted.json", b"```json\n[]\n```\n"),
     "must be named .json": ("list.jsonl", b'[\n"a"\n]'),
     "limit of 20,000,000": ("bomb.jsonl.gz", gzip.compress(b"a" * 2**24) * 64),
-    "not valid JSON: maximum recursion": ("deep.json", b"[" * 100_000),
+    "deep.json is not valid JSON": ("deep.json", b"[" * 100_000),
     "not valid Parquet": ("empty.parquet", b"nothing"),
 }
 
@@ -60,6 +73,77 @@ def test_bad_files_are_named(tmp_path, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(WatermarkError, match=message):
         texts(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b'text\n"a, b"\nc\n', b'["a, b", "c"]', b'[\n  {\n"text": "a, b"},\n {"text": "c"}\n]', FILES["windows.jsonl"]],
+)
+def test_rows_on_standard_input_stay_apart(monkeypatch, content):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
+    assert texts("-") == ["a, b", "c"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Dear Ann,\nHow are you,\n",
+        "Prompt\nWrite an essay.\n\nText\nHere it is.",
+        "1.\tBuy milk\n2.\tGo home\n",
+        "Whether by letter, text, or telephone, she kept in touch with everyone.\nAlways.",
+        "[1] A citation opens it.",
+        '{"name": "a model wrote this JSON"}',
+        "<html>is how a page starts",
+        "Subject: a draft\nTo: Ann\n\nHello.",
+    ],
+)
+def test_prose_is_not_mistaken_for_another_format(tmp_path, text):
+    (tmp_path / "t.txt").write_text(text)
+    assert texts(tmp_path / "t.txt") == [text]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('n\ttext\n1\t"Yes," she said\n2\t"open\n3\tplain\n', ['"Yes," she said', '"open', "plain"]),
+        ('n\ttext\n1\t"two\nlines ""quoted"""\n2\tb\n', ['two\nlines "quoted"', "b"]),
+        ('text\r\n"two\nlines"\r\nb\r\n', ["two\nlines", "b"]),
+    ],
+)
+def test_a_tsv_with_and_without_quoting(tmp_path, content, expected):
+    (tmp_path / "t.tsv").write_bytes(content.encode())
+    assert texts(tmp_path / "t.tsv") == expected
+
+
+@pytest.mark.parametrize(
+    "text", ["café", "It\u2019s \u201cfine\u201d \u2013 €5…", "Grüße für die schöne Straße", "¿Qué pasó, señor?"]
+)
+def test_windows_1252_however_late_it_shows(tmp_path, text):
+    (tmp_path / "t.csv").write_bytes(("n;text\r\n" + "1;plain words\r\n" * 10_000 + f"2;{text}\r\n").encode("cp1252"))
+    assert texts(tmp_path / "t.csv")[-1] == text
+
+
+def test_a_folder_names_what_it_does_not_read(tmp_path, caplog):
+    for name in ("a.txt", "old.doc", ".hidden.txt", "~$open.docx"):
+        (tmp_path / name).write_text("words")
+    assert texts(tmp_path) == ["words"]
+    assert [message.split()[0] for message in caplog.messages] == [str(tmp_path / "old.doc")]
+
+
+def test_any_split_of_a_hub_dataset(tmp_path, monkeypatch):
+    for repository, split in (("two", "train_sft"), ("two", "test"), ("one", "test")):
+        (tmp_path / repository / "data").mkdir(parents=True, exist_ok=True)
+        (tmp_path / repository / f"data/{split}-00000-of-00001.jsonl").write_text(json.dumps({"text": split}))
+    load = datasets.load_dataset  # A folder is laid out and read as a repository is.
+    monkeypatch.setattr(
+        datasets,
+        "load_dataset",
+        lambda name, config, **options: load(str(tmp_path / name.removeprefix("owner/")), config, **options),
+    )
+    assert list(read_texts("owner/two:train_sft")) == ["train_sft"]
+    assert list(read_texts("owner/two:default/test")) == list(read_texts("owner/one")) == ["test"]
+    with pytest.raises(WatermarkError, match=r"no 'train' split.*train_sft"):
+        list(read_texts("owner/two"))
 
 
 def test_a_folder_with_text_and_parquet(tmp_path):

@@ -6,16 +6,18 @@ from dataclasses import dataclass, field, replace
 from itertools import compress, takewhile
 from typing import Any
 
+from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from trl_watermark.data.conversations import Conversation
 from trl_watermark.data.corpus import Split, corpus_prompts
 from trl_watermark.data.questions import built_in_questions
-from trl_watermark.data.readers import Row
-from trl_watermark.errors import WatermarkError
+from trl_watermark.data.rows import Row
+from trl_watermark.errors import WatermarkError, first_line
 
-Conversation = list[dict[str, Any]]
+TemplateOptions = Mapping[str, Any] | None  # Further arguments of the chat template. A row's own come first.
 
-PROMPT_COLUMNS = ("input_ids", "prompt", "messages", "text", "chosen")
+PROMPT_COLUMNS = ("input_ids", "prompt", "messages", "text", "chosen", "conversations")
 DOCUMENT_OPENING_TOKENS = 32
 SPEECH_REQUEST = 'Write a speech that begins "{}".'  # A chat model's built-in prompts in older runs.
 
@@ -34,30 +36,40 @@ class Prompt:
 
 
 def built_in_prompts(
-    split: Split, tokenizer: PreTrainedTokenizerBase, count: int | None = None, is_chat: bool = False
+    split: Split,
+    tokenizer: PreTrainedTokenizerBase,
+    count: int | None = None,
+    is_chat: bool = False,
+    template_options: TemplateOptions = None,
 ) -> list[Prompt]:
     """Questions through the template for a chat model, and openings of sentences for any other."""
     if is_chat:
-        return encode_prompts(built_in_questions(split)[:count], tokenizer, 2**31, as_chat=True)
+        return encode_prompts(built_in_questions(split)[:count], tokenizer, 2**31, True, template_options)
     openings = corpus_prompts(split)[:count]
     return [Prompt(ids, text) for ids, text in zip(tokenizer(openings).input_ids, openings, strict=True)]
 
 
-def built_in_training_prompts(held_out: list[Prompt], tokenizer: PreTrainedTokenizerBase) -> list[Prompt]:
+def built_in_training_prompts(
+    held_out: list[Prompt], tokenizer: PreTrainedTokenizerBase, template_options: TemplateOptions = None
+) -> list[Prompt]:
     """The built-in prompts that go with those that a run has held out, so that it resumes on the ones it began with."""
     if held_out[0].text == SPEECH_REQUEST.format(corpus_prompts("held_out")[0]):
         return encode_prompts(map(SPEECH_REQUEST.format, corpus_prompts("train")), tokenizer, 2**31, as_chat=True)
-    return built_in_prompts("train", tokenizer, is_chat=not isinstance(held_out[0].content, str))
+    return built_in_prompts("train", tokenizer, None, not isinstance(held_out[0].content, str), template_options)
 
 
 def encode_prompts(
-    records: Iterable[Any], tokenizer: PreTrainedTokenizerBase, max_tokens: int, as_chat: bool = False
+    records: Iterable[Any],
+    tokenizer: PreTrainedTokenizerBase,
+    max_tokens: int,
+    as_chat: bool = False,
+    template_options: TemplateOptions = None,
 ) -> list[Prompt]:
     """Encode `Prompt`s, `Row`s, dataset rows or strings, less empty ones. `as_chat` makes text a user's turn."""
     prompts = []
     for number, record in enumerate(records, 1):
         row = record if isinstance(record, Row | Prompt) else Row.of(f"Prompt {number}", record)
-        prompt = row if isinstance(row, Prompt) else encode_prompt(row, tokenizer, as_chat)
+        prompt = row if isinstance(row, Prompt) else encode_prompt(row, tokenizer, as_chat, template_options)
         if prompt is None:
             continue
         if isinstance(record, dict):
@@ -83,15 +95,17 @@ def hold_out(prompts: list[Prompt], count: int) -> tuple[list[Prompt], list[Prom
     return [prompt for prompt in prompts if tuple(prompt.ids) not in excluded], held_out
 
 
-def encode_prompt(row: Row, tokenizer: PreTrainedTokenizerBase, as_chat: bool = False) -> Prompt | None:
+def encode_prompt(
+    row: Row, tokenizer: PreTrainedTokenizerBase, as_chat: bool = False, template_options: TemplateOptions = None
+) -> Prompt | None:
     column = row.column(PROMPT_COLUMNS)
     value = row.fields[column]
     if value is None:
         return None
     if column == "input_ids":
         return _from_token_ids(row, tokenizer)
-    if isinstance(value, list):
-        return _encode_conversation(row.location, value, tokenizer)
+    if (messages := row.conversation(column)) is not None:
+        return _encode_conversation(row, messages, tokenizer, template_options)
     text = row.text([column])
     if not text.strip():
         return None
@@ -101,7 +115,7 @@ def encode_prompt(row: Row, tokenizer: PreTrainedTokenizerBase, as_chat: bool = 
         if not text.strip():
             raise WatermarkError(f"{row.location} has no 'prompt' column, and its two answers share no opening.")
     if as_chat:
-        return _encode_conversation(row.location, [{"role": "user", "content": text}], tokenizer)
+        return _encode_conversation(row, [{"role": "user", "content": text}], tokenizer, template_options)
     if column == "text":
         # A document stands for its opening words.
         ids = tokenizer(text[: 32 * DOCUMENT_OPENING_TOKENS]).input_ids[:DOCUMENT_OPENING_TOKENS]
@@ -125,13 +139,18 @@ def _from_token_ids(row: Row, tokenizer: PreTrainedTokenizerBase) -> Prompt | No
     return Prompt(ids, tokenizer.decode(ids, skip_special_tokens=True)) if ids else None
 
 
-def _encode_conversation(location: str, messages: Conversation, tokenizer: PreTrainedTokenizerBase) -> Prompt | None:
-    if not all(isinstance(m, dict) and "role" in m and isinstance(m.get("content"), str) for m in messages):
-        raise WatermarkError(f"{location}: every message needs a 'role', and a 'content' that is text.")
+def _encode_conversation(
+    row: Row, messages: Conversation, tokenizer: PreTrainedTokenizerBase, template_options: TemplateOptions
+) -> Prompt | None:
     if tokenizer.chat_template is None:
-        raise WatermarkError(f"{location} is a conversation, and the model's tokenizer has no chat template.")
+        raise WatermarkError(f"{row.location} is a conversation, and the model's tokenizer has no chat template.")
     if messages and messages[-1]["role"] == "assistant":
         messages = messages[:-1]
     if not messages:
         return None
-    return Prompt(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False), messages)
+    options = {**(template_options or {}), **row.template_options()}
+    options |= {"add_generation_prompt": True, "tokenize": True, "return_dict": False}
+    try:
+        return Prompt(tokenizer.apply_chat_template(messages, **options), messages)
+    except (TemplateError, TypeError, ValueError) as error:
+        raise WatermarkError(f"{row.location}: the model's chat template refuses it: {first_line(error)}") from error
