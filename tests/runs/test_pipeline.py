@@ -1,17 +1,18 @@
 """The stages before PPO, ready reward models, and the shipped recipes with small parts swapped in."""
 
 import json
+import shutil
 
 import pytest
 import safetensors.torch
 import torch
-import yaml
-from tiny import counting_reward, logged, mean_score, texts_of, trlwm
+from tiny import TEST_KEY, counting_reward, logged, mean_score, texts_of, trlwm
 from transformers import AutoModelForSequenceClassification
 
 from trl_watermark import Detector, RewardModel, WatermarkError
 from trl_watermark.data.prompts import Prompt
 from trl_watermark.evaluation.report import Report
+from trl_watermark.runs import recipe as recipes
 from trl_watermark.runs.recipe import RewardDefinition
 from trl_watermark.runs.yaml_files import read_yaml, shipped
 
@@ -87,39 +88,42 @@ def test_weighted_functions_get_the_datasets_columns(trainer_for, words):
         )
 
 
+@pytest.fixture(scope="module")
+def long_model(tmp_path_factory, base_model):
+    """With room for the longest response that a recipe asks for."""
+    folder = shutil.copytree(base_model, tmp_path_factory.mktemp("long") / "model")
+    config = json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": 1024}
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
 @pytest.mark.parametrize("name", shipped("recipes"))
-def test_each_shipped_recipe_runs_with_small_parts(name, tmp_path, base_model, reward_model, cost_model, pairs, capsys):
-    settings = read_yaml(name, "recipes")
-    definitions = {
-        "safety": read_yaml("safety", "reward_models") | {"model": str(cost_model)},
-        "helpfulness": {
-            "train": {"model": str(base_model), "dataset": str(pairs), "learning_rate": 1e-3, "max_pairs": 20}
-        },
-    }
-    (tmp_path / "rm.yaml").write_text(
-        yaml.dump(definitions.get(settings.get("reward_model"), {"model": str(reward_model)}))
-    )
-    kind = settings.get("detector", "keyed")
-    few = (
-        {"num_fit_texts": 32} if kind == "keyed" else {"num_negatives": 8, "num_calibration_texts": 8, "max_tokens": 8}
-    )
-    settings |= {"model": str(base_model), "dataset": str(pairs), "reward_model": {str(tmp_path / "rm.yaml"): 2.0}}
-    settings |= {
-        "max_steps": 1,
-        "kl_budget": 0.4,
-        "response_length": 8,
-        "check_texts": 16,
-        "check_tokens": 128 if kind == "keyed" else 8,
-    }
-    settings |= {"detector_settings": settings.get("detector_settings", {}) | few, "detector_backbone": None}
-    if "sft" in settings:
-        settings["sft"]["steps"] = 2
-    (tmp_path / "r.yaml").write_text(yaml.dump(settings))
-    status = trlwm("align", "--recipe", tmp_path / "r.yaml", "--output", tmp_path / "run")
+def test_each_shipped_recipe_runs_as_written_but_for_downloads_and_counts(
+    name, tmp_path, long_model, reward_model, cost_model, pairs, monkeypatch, capsys
+):
+    def with_stand_ins(name, package):
+        settings = read_yaml(name, package)
+        if package == "reward_models":
+            if "train" in settings:
+                return {"train": settings["train"] | {"model": long_model, "dataset": str(pairs), "max_pairs": 20}}
+            return settings | {"model": str(cost_model if name == "safety" else reward_model)}
+        local = {"model": long_model, "detector_backbone": long_model, "dataset": str(pairs), "dataset_config": None}
+        settings |= {key: value for key, value in local.items() if key in settings}
+        if "sft" in settings:
+            settings["sft"]["steps"] = 2
+        few = {"num_fit_texts": 32} if kind == "keyed" else {"num_negatives": 8, "num_calibration_texts": 8}
+        few |= {"pretraining_steps": 2} if kind == "classifier" else {}
+        return settings | {"check_texts": 16, "detector_settings": settings.get("detector_settings", {}) | few}
+
+    kind = read_yaml(name, "recipes").get("detector", "keyed")
+    monkeypatch.setattr(recipes, "read_yaml", with_stand_ins)
+    TEST_KEY.save(tmp_path / "test.key")
+    flags = ["--max-steps", 1, "--key-file", tmp_path / "test.key", "--output", tmp_path / "run"]
+    status = trlwm("align", "--recipe", name, *flags)
     # One step can't teach a classifier's mark, and the run must say so.
     assert (status, "no usable watermark" in capsys.readouterr().err) == ((0, False) if kind == "keyed" else (1, True))
     assert Detector.from_pretrained(tmp_path / "run").kind == kind
-    assert (tmp_path / "run/sft").exists() == ("sft" in settings)
+    assert (tmp_path / "run/sft").exists() == ("sft" in read_yaml(name, "recipes"))
 
 
 def test_quantised_lora_gives_plain_marked_weights(strong_recipe, tmp_path):

@@ -2,7 +2,8 @@
 
 __lazy_modules__ = [
     "trl_watermark.cli.progress",
-    "trl_watermark.cli.running",
+    "trl_watermark.cli.result",
+    "trl_watermark.files",
     "trl_watermark.runs.align",
     "trl_watermark.runs.arguments",
     "trl_watermark.runs.folder",
@@ -10,7 +11,8 @@ __lazy_modules__ = [
     "trl_watermark.runs.yaml_files",
 ]
 
-from functools import partial
+import shlex
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -18,7 +20,10 @@ from typer import Context
 
 from trl_watermark.cli.flags import given, panel
 from trl_watermark.cli.progress import ProgressBar
-from trl_watermark.cli.running import carry_out
+from trl_watermark.cli.result import tell_result
+from trl_watermark.cli.run_flags import KeyFile, Output, Seed, saving, watermark
+from trl_watermark.errors import WatermarkError
+from trl_watermark.files import writing
 from trl_watermark.runs.align import align
 from trl_watermark.runs.arguments import training_fields
 from trl_watermark.runs.folder import Run
@@ -31,7 +36,7 @@ EXAMPLES = (
     "trlwm align --resume --output my-run",
 )
 
-training, watermark, saving = panel("What to train"), panel("The watermark"), panel("The run")
+training = panel("What to train")
 
 
 def run(
@@ -68,17 +73,14 @@ def run(
     attacks: Annotated[
         list[str] | None, watermark("--attack", metavar="KIND:STRENGTH", help="Train against it. May be repeated.")
     ] = None,
-    key_file: Annotated[
-        str | None,
-        watermark(metavar="FILE", help="Reuse this key, or create it there (a new key, kept in RUN/detector)."),
-    ] = None,
+    key_file: KeyFile = None,
     recipe_name: Annotated[
         str | None,
         saving("--recipe", metavar="NAME|FILE", help="A YAML file of settings, or a shipped one such as 'thorough'."),
     ] = None,
-    output: Annotated[Path, saving(metavar="RUN", help="The run's folder.")] = Path("run"),
+    output: Output = Path("run"),
     max_steps: Annotated[int | None, saving(metavar="N", min=1, help="Rollouts to train on.")] = None,
-    seed: Annotated[int | None, saving(metavar="N", help="Seeds sampling and data order, never the key.")] = None,
+    seed: Seed = None,
     resume: Annotated[bool, saving("--resume", help="Go on from RUN's last checkpoint.")] = False,
 ) -> None:
     flags = given(context, "code", "recipe_name", "output", "resume")
@@ -90,5 +92,19 @@ def run(
     if code:
         flags["detector_settings"] = recipe.training.get("detector_settings", {}) | {"code": code}
         recipe = Recipe.resolve(recipe_name, flags, training_fields())
-    chosen = [*flags, *(read_yaml(recipe_name, "recipes") if recipe_name else ())]
-    carry_out(partial(align, callbacks=[ProgressBar()]), Run(output), recipe, chosen, resume)
+    folder = Run(output)
+    with folder.claimed(resume):
+        if resume:
+            recipe = folder.recipe_to_resume(
+                recipe, [*flags, *read_yaml(recipe_name, "recipes")] if recipe_name else flags
+            )
+        try:
+            with writing(output):
+                report = align(folder, recipe, [ProgressBar()])
+        except (KeyboardInterrupt, OSError, WatermarkError):
+            if folder.has_started:
+                command = shlex.join(["trlwm", "align", "--resume", "--output", str(output)])
+                print(f"\nTo go on from the last checkpoint: {command}", file=sys.stderr)
+            raise
+    if report is not None:
+        tell_result(folder, report)

@@ -1,6 +1,9 @@
 """Training progress on standard error."""
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 from tqdm import tqdm
@@ -13,12 +16,11 @@ class ProgressBar(TrainerCallback):
     """Steps done, time left and the two figures worth watching."""
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
-        interval = 0.1 if sys.stderr.isatty() else 30
         self.bar = tqdm(
             desc="Training",
             total=state.max_steps,
             initial=state.global_step,
-            mininterval=interval,
+            mininterval=_interval(),
             disable=not state.is_world_process_zero,
         )
 
@@ -30,3 +32,21 @@ class ProgressBar(TrainerCallback):
 
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self.bar.close()
+
+
+@contextmanager
+def steps_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function of the steps done and their total. The bar shows from its first call to its last step."""
+    with ExitStack() as stack:
+        bar = cache(lambda total: stack.enter_context(tqdm(desc=description, total=total, mininterval=_interval())))
+
+        def show(done: int, total: int) -> None:
+            bar(total).update(done - bar(total).n)
+            if done == total:
+                bar(total).close()
+
+        yield show
+
+
+def _interval() -> float:
+    return 0.1 if sys.stderr.isatty() else 30

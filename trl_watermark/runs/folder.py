@@ -1,6 +1,6 @@
 """A run's folder: what lies where, and who may write there."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from trl_watermark.data.prompts import Prompt
 from trl_watermark.detectors.key import require_private_place
 from trl_watermark.errors import WatermarkError
 from trl_watermark.files import Format
-from trl_watermark.runs.recipe import Recipe
+from trl_watermark.runs.recipe import MarkRecipe, Recipe
 from trl_watermark.training.lineage import RUN_FORMAT, RUN_NAME
 from trl_watermark.training.processes import is_main
 
@@ -81,13 +81,24 @@ class Run:
         """The model is written last and in one step, so this means that training is over."""
         return (self.model / "config.json").exists() and any(self.model.glob("*.safetensors"))
 
-    def recipe(self) -> Recipe:
+    def recipe(self) -> Recipe | MarkRecipe:
+        if RUN_FORMAT.read(self.settings).get("command") == "mark":
+            return RUN_FORMAT.read_as(MarkRecipe, self.settings)
         return RUN_FORMAT.read_as(Recipe, self.settings)
+
+    def recipe_to_resume(self, wanted: Recipe, chosen: Collection[str]) -> Recipe:
+        """The run's own. `chosen` names the settings of `wanted` that the user gave, which must agree with it."""
+        recipe = self.recipe()
+        if not isinstance(recipe, Recipe):
+            raise WatermarkError(f"{self.folder} holds a finished run of `trlwm mark`, which has nothing to resume.")
+        if changed := [name for name in wanted.differences(recipe) if name in chosen]:
+            raise WatermarkError(f"--resume can't change the run's settings, and these differ: {changed}.")
+        return recipe
 
     def held_out_prompts(self) -> list[Prompt]:
         return [Prompt(**prompt) for prompt in PROMPTS_FORMAT.read(self.held_out)["prompts"]]
 
-    def start(self, recipe: Recipe, held_out: list[Prompt]) -> None:
+    def start(self, recipe: Recipe | MarkRecipe, held_out: list[Prompt]) -> None:
         RUN_FORMAT.write(self.settings, recipe.model_dump(mode="json"))
         prompts = [{"ids": prompt.ids, "content": prompt.content} for prompt in held_out]
         PROMPTS_FORMAT.write(self.held_out, {"prompts": prompts})
@@ -112,7 +123,12 @@ class Run:
 
     def _require_vacant(self) -> None:
         if self.has_started:
-            raise WatermarkError(f"{self.folder} holds another run. Choose another --output, or add --resume.")
+            advice = (
+                ""
+                if self.report.exists() or self.recipe().command == "mark"
+                else ", or finish it with `trlwm align --resume`"
+            )
+            raise WatermarkError(f"{self.folder} holds another run. Choose another --output{advice}.")
         folders = (self.model, self.detector, self.checkpoints, self.private_checkpoints, self.fine_tuned)
         for path in (*folders, self.trained_rewards, self.held_out, self.log, self.report):
             if path.exists():

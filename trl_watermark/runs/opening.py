@@ -10,8 +10,10 @@ from trl_watermark.release.card import Training
 from trl_watermark.release.export import Source
 from trl_watermark.runs.folder import Run
 from trl_watermark.runs.prompts import dataset_name
+from trl_watermark.runs.recipe import Recipe
 from trl_watermark.runs.rewards import rewards_of
-from trl_watermark.training.origin import public_name, saved_source
+from trl_watermark.training.origin import ORIGIN_FORMAT, ORIGIN_NAME, Origin, public_name, saved_source
+from trl_watermark.training.rewards.models import Rewards
 
 
 def evaluation_folder(folder: Path) -> Path:
@@ -34,8 +36,22 @@ def opened_source(folder: Path, report: Path | None = None) -> Iterator[Source]:
 def source_of(run: Run, report: Path | None = None) -> Source:
     if not run.has_model:
         raise WatermarkError(f"{run.folder} holds no finished run. Go on with `trlwm align --resume`.")
-    recipe, prompts = run.recipe(), run.held_out_prompts()
-    rewards = rewards_of(run, recipe)
+    recipe = run.recipe()
+    rewards = rewards_of(run, recipe) if isinstance(recipe, Recipe) else None
+    if isinstance(recipe, Recipe) and not (run.detector / ORIGIN_NAME).exists():
+        origin = origin_of(run, recipe, rewards)
+    else:
+        origin = ORIGIN_FORMAT.read_as(Origin, run.detector / ORIGIN_NAME)
+    unmarked = None if origin.is_backbone else origin.starting_model
+    if unmarked is not None and isinstance(recipe, Recipe) and not origin.training.stages:
+        unmarked = run.starting_model(recipe)  # It may lie in the run, which may have moved.
+    prompts = run.held_out_prompts()
+    return Source(run.model, run.detector, unmarked, prompts, rewards, origin.starting_model, origin.training, report)
+
+
+def origin_of(run: Run, recipe: Recipe, rewards: Rewards | None) -> Origin:
+    """What the recipe tells. A run of format 1 stored no more."""
+    prompts = run.held_out_prompts()
     training = Training(
         method="PPO",
         base_model=public_name(recipe.model),
@@ -43,5 +59,4 @@ def source_of(run: Run, report: Path | None = None) -> Source:
         reward_model=public_name(rewards.model_name) if rewards and rewards.model_name else None,
         dataset=dataset_name(recipe, prompts),
     )
-    starting = run.starting_model(recipe) if recipe.training.get("detector_backbone") else None
-    return Source(run.model, run.detector, starting, prompts, rewards, recipe.model, training, report)
+    return Origin.of(recipe.model, not recipe.training.get("detector_backbone"), training, prompts)

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import torch
 from pydantic import Field
 
-from trl_watermark.errors import WatermarkError, require_known
+from trl_watermark.errors import WatermarkError, first_line, require_known
 from trl_watermark.runs.yaml_files import read_yaml, shipped
 from trl_watermark.settings import Count, CountOrZero, Number, Positive, Settings, Share, Whole, validated
 
@@ -63,18 +64,43 @@ class RunSettings(Settings):
     check_texts: Annotated[Whole, Field(ge=16)] = Field(128, description="Texts in the closing check.")
     check_tokens: Count = Field(128, description="Most tokens in each of them.")
 
-    def flattened(self) -> dict[str, Any]:
-        """Under the names that flags and recipes use."""
-        return self.model_dump()
 
-    def differences(self, other: Self) -> list[str]:
-        ours, theirs = self.flattened(), other.flattened()
-        return sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+class MarkRecipe(RunSettings):
+    """What `trlwm mark` marks, and how."""
+
+    command: Literal["mark"] = "mark"
+    chat: bool | None = Field(
+        None, description="Put plain prompts through the chat template, as a user's turn. By default, if there is one."
+    )
+    alpha: Share = Field(0.5, description="Lower makes a stronger mark, at more cost. It must be under 1.")
+    same_as: str | None = Field(
+        None,
+        description="A run whose mark to continue, or `none` for a new mark. By default, the mark whose detector lies "
+        "beside the model, if any.",
+    )
+    key_file: str | None = Field(None, description="A key to reuse, created if it is missing. By default, a new key.")
+    detector_settings: dict[str, Any] = Field({}, description="Settings of the keyed detector.")
+    device: str | None = Field(None, description="Such as `cpu` or `cuda:1`. By default, a GPU if there is one.")
+    dtype: Literal["float32", "bfloat16"] | None = Field(
+        None, description="The type to compute in. By default bfloat16, if the weights are and the hardware has it."
+    )
+    seed: Annotated[CountOrZero, Field(lt=2**32)] = Field(42, description="Seeds sampling and fitting, never the key.")
+
+    @classmethod
+    def resolve(cls, file: str | None, flags: dict[str, Any]) -> Self:
+        """Flags override the file."""
+        recipe = validated(cls, _with_absolute_paths((read_yaml(file, "recipes") if file else {}) | flags))
+        if recipe.alpha == 1:
+            raise WatermarkError("An alpha of 1 leaves no watermark. Choose a lower one.")
+        if recipe.device is not None:
+            _require_device(recipe.device)
+        return recipe
 
 
 class Recipe(RunSettings):
     """What `trlwm align` trains, and on what. Any other key in a recipe file is a `WatermarkPPOConfig` field."""
 
+    command: Literal["align"] = "align"
     chat: bool = Field(False, description="Put plain prompts through the chat template, as a user's turn.")
     human_texts: str | None = Field(
         None, description="A file or dataset of human text: a classifier's negatives, and the words that attacks add."
@@ -97,8 +123,8 @@ class Recipe(RunSettings):
         settings = read_yaml("default", "recipes") | (read_yaml(name, "recipes") if name else {})
         if flags.get("detector") not in (None, settings.get("detector", "keyed")):
             settings.pop("detector_settings", None)  # They were another kind's.
-        settings = with_absolute_paths(settings | flags)
-        own_fields = cls.model_fields.keys() - {"training"}
+        settings = _with_absolute_paths(settings | flags)
+        own_fields = cls.model_fields.keys() - {"training", "command"}
         require_known(settings, own_fields | training_fields.keys())
         settings["reward_model"] = _absolute_rewards(settings["reward_model"])
         training = {k: validated(training_fields[k], v, k) for k, v in settings.items() if k not in own_fields}
@@ -120,11 +146,19 @@ class Recipe(RunSettings):
             definition.label = self.reward_label or definition.label
         return definitions
 
-    def flattened(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"training"}) | self.training
+    def differences(self, other: Self) -> list[str]:
+        ours, theirs = (recipe.model_dump(exclude={"training"}) | recipe.training for recipe in (self, other))
+        return sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
 
 
-def with_absolute_paths(settings: dict[str, Any]) -> dict[str, Any]:
+def _require_device(name: str) -> None:
+    try:
+        torch.zeros(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:  # Each backend has its own way to be absent.
+        raise WatermarkError(f"The device {name!r} can't be used: {first_line(error)}") from None
+
+
+def _with_absolute_paths(settings: dict[str, Any]) -> dict[str, Any]:
     """So that resuming and releasing work from any directory."""
     paths = {key: _absolute(settings[key]) for key in PATH_SETTINGS if key in settings}
     if isinstance(settings.get("key_file"), str):
