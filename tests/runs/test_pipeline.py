@@ -109,6 +109,8 @@ def test_each_shipped_recipe_runs_as_written_but_for_downloads_and_counts(
             return settings | {"model": str(cost_model if name == "safety" else reward_model)}
         local = {"model": long_model, "detector_backbone": long_model, "dataset": str(pairs), "dataset_config": None}
         settings |= {key: value for key, value in local.items() if key in settings}
+        if "/" in settings.get("reward_model", ""):
+            settings["reward_model"] = str(reward_model)
         if "sft" in settings:
             settings["sft"]["steps"] = 2
         few = {"num_fit_texts": 32} if kind == "keyed" else {"num_negatives": 8, "num_calibration_texts": 8}

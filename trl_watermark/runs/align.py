@@ -53,10 +53,10 @@ def align(run: Run, recipe: Recipe, callbacks: list[TrainerCallback]) -> Report 
 
 
 def _train(run: Run, recipe: Recipe, callbacks: list[TrainerCallback]) -> None:
-    args = ppo_arguments(run, recipe)
+    response_length = ppo_arguments(run, recipe).response_length
     logger.info("Loading %s", recipe.model)
     with loading(recipe.model):
-        room = context_length(load_config(recipe.model)) - args.response_length
+        room = context_length(load_config(recipe.model)) - response_length
         tokenizer = AutoTokenizer.from_pretrained(recipe.model, trust_remote_code=False)
     prompts, held_out = load_prompts(run, recipe, tokenizer, recipe.chat, room)
     human_texts = (
@@ -65,6 +65,7 @@ def _train(run: Run, recipe: Recipe, callbacks: list[TrainerCallback]) -> None:
     ready_rewards = reward_models(run, recipe, trained=False)  # A mistake in these shows before any stage starts.
     _run_earlier_stages(run, recipe, tokenizer, held_out, callbacks)
 
+    args = ppo_arguments(run, recipe)  # Making them resets accelerate, which an earlier stage may have left in bf16.
     model, _ = load_causal_lm(run.starting_model(recipe), in_4_bits=recipe.load_in_4bit)
     rewards = ready_rewards | reward_models(run, recipe, trained=True)
     args.reward_weights = [recipe.reward_weights[name] for name in rewards]
