@@ -1,12 +1,13 @@
 """The texts to judge in a file, each with its id and what the model was asked."""
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from trl_watermark.data.conversations import Conversation
 from trl_watermark.data.formats import Reading, rows_in
+from trl_watermark.data.readers import NOT_READ, files_in, read_source
 from trl_watermark.data.rows import CONVERSATION_COLUMNS, Row, column_name
 from trl_watermark.errors import WatermarkError
 from trl_watermark.files import MAX_DOCUMENT_BYTES
@@ -21,6 +22,35 @@ class Entry:
     prompt: str | Conversation | None = None
     columns: dict[str, Any] = field(default_factory=dict)  # The rest of its row.
     note: str = ""  # What its file holds that wasn't read.
+
+
+class Sources:
+    """The entries of files, folders and Hub datasets. A file that can't be read is reported, and the rest go on."""
+
+    def __init__(self, sources: Sequence[str], column: str | None, report: Callable[[str], None]) -> None:
+        listed = list(map(files_in, sources))
+        self.paths = [path for readable, _ in listed for path in readable]
+        self.skipped = [path for _, others in listed for path in others]  # In a folder, and of no kind that is read.
+        self.failed: list[str] = []
+        self.num_files = len(self.paths) + len(self.skipped)
+        self._column, self._report = column, report
+
+    def __iter__(self) -> Iterator[Entry]:
+        for path in self.skipped:
+            self._report(NOT_READ.format(path))
+        for path in self.paths:
+            count = 0
+            try:
+                for entry in entries_of(read_source(path, column=self._column), path, self._column):
+                    if entry.note and not count:
+                        self._report(f"{path}: {entry.note}")
+                    count += 1
+                    yield entry
+            except WatermarkError as error:
+                if self.num_files == 1 and not count:
+                    raise
+                self.failed.append(path)
+                self._report(f"{error} Only the {count:,} texts before this were judged." if count else str(error))
 
 
 def entries_in(

@@ -16,6 +16,7 @@ from trl_watermark.errors import WatermarkError, first_line, loading, printable
 logger = logging.getLogger(__name__)
 
 MAX_HUB_ROWS = 100_000
+NOT_READ = "{} wasn't read: its name isn't that of a text, a document or a table."
 _HUB_SOURCE = re.compile(r"(?P<id>\w[\w.-]*/[\w.-]+)(:((?P<config>[\w.-]+)/)?(?P<split>[\w.]+))?")
 
 
@@ -50,7 +51,7 @@ def read_rows(source: str, text_per_line: bool = False, column: str | None = Non
     """
     paths, others = files_in(source)
     for path in others:
-        logger.warning("%s wasn't read, since it isn't a text, a document or a table.", printable(path))
+        logger.warning(printable(NOT_READ.format(path)))
     for path in paths:
         try:
             with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as stream:

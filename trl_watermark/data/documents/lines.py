@@ -18,7 +18,7 @@ _UNSPACED = re.compile("[\u3000-\u30ff\u4e00-\u9fff\uff00-\uffef]")
 @dataclass(frozen=True)
 class Line:
     text: str
-    follows_gap: bool = False
+    follows_gap: bool | None = False  # Unknown at the top of a page.
 
 
 def from_paragraphs(paragraphs: Sequence[str]) -> str:
@@ -51,7 +51,8 @@ def unwrapped(lines: Sequence[Line]) -> str:
         elif is_full or continues:
             pieces.append(_before_wrap(text, first_word, words, splits_words))
         else:
-            pieces.append(text + ("\n" if has_gaps or LIST_ITEM.match(following.text) else "\n\n"))
+            is_tight = (has_gaps and following.follows_gap is not None) or LIST_ITEM.match(following.text)
+            pieces.append(text + ("\n" if is_tight else "\n\n"))
     return "".join(pieces) + (lines[-1].text if lines else "")
 
 

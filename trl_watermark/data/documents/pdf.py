@@ -84,7 +84,7 @@ def _with_gaps(pages: list[list[Printed]]) -> list[Line]:
     # The smallest step that is common, since in a text of short paragraphs most steps are gaps.
     usual = min((step for step, count in steps.items() if step > 3 and count >= max(steps.values()) / 3), default=0)
     return [
-        Line(line.text, follows_gap=index > 0 and page[index - 1].height - line.height > GAP * usual > 0)
+        Line(line.text, page[index - 1].height - line.height > GAP * usual > 0 if index else None)
         for page in pages
         for index, line in enumerate(page)
     ]

@@ -24,7 +24,7 @@ def tables_in(content: bytes, name: str, known: Set[str], limit: int) -> Iterato
     visible = [sheet for sheet in tables if sheet.sheet_state == "visible"]
     chosen = [sheet for sheet in visible if known & set(map(column_name, tables[sheet][0]))] or visible[:1]
     others = ", ".join(sheet.title for sheet in tables if sheet not in chosen)
-    note = others and f"These sheets of {name} are hidden or have no column of texts, and weren't read: {others}."
+    note = others and f"These sheets are hidden or have no column of texts, and weren't read: {others}."
     for sheet in chosen:
         source = f"{name}:{sheet.title}" if len(chosen) > 1 else name
         yield source, records_under(source, *tables[sheet]), note
