@@ -1,12 +1,16 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
-from transformers import TopPLogitsWarper
+from transformers import AttentionInterface, AttentionMaskInterface, TopPLogitsWarper
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import flash_attention_mask
 
 from trl_watermark.errors import WatermarkError
-from trl_watermark.generation.decoders import StaticDecoder
+from trl_watermark.generation.decoders import MOST_DRIFT, Decoder, StaticDecoder, trial_drift
 from trl_watermark.generation.drawing import draw, nucleus
 from trl_watermark.generation.sampler import Samples, sample
 from trl_watermark.models import load_causal_lm
@@ -79,14 +83,34 @@ def test_logprobs_are_the_plain_models_whatever_the_padding(base_model, prompts)
         assert torch.allclose(samples.logprobs[row, mask[row]], expected, atol=1e-4)
 
 
-def test_compiled_static_steps_match_eager_ones_and_compile_once(base_model):
-    model, graphs = load_causal_lm(base_model)[0], []
-    decoder = StaticDecoder(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
-    for prompts in ([[5], [6, 7, 8], [9, 10]], [[11, 12, 13, 14, 15]], [[16, 17], [18]]):
-        samples = sample(decoder, prompts, 40, range(20))
+def test_static_steps_match_the_model_at_any_length_and_finished_rows_leave(base_model):
+    torch.manual_seed(0)
+    model, sizes = load_causal_lm(base_model)[0], []
+    decoder = StaticDecoder(model)
+    for prompts in ([[11] * 40], [[5], [6, 7, 8], [9, 10]] * 4):
+        with model.model.norm.register_forward_hook(lambda _, __, output: sizes.append(len(output))):
+            samples = sample(decoder, prompts, 40, range(20))
         eager = Samples.replay(model, prompts, samples.responses())
         assert torch.allclose(samples.logprobs[samples.response_mask], eager.logprobs[eager.response_mask], atol=1e-4)
-    assert len(graphs) == 1
+    assert max(sizes) == 12 and sizes[-1] <= 6
+
+
+def test_static_steps_are_right_under_attention_that_sees_only_padding(base_model, monkeypatch):
+    def like_flash(module, query, key, value, padding, **options):
+        """Flash attention's rule: the last query stands at the last key."""
+        mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(key.shape[2] - query.shape[2])
+        mask = mask & (True if padding is None else padding[:, None, None])
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
+
+    AttentionInterface.register("padding_only", like_flash)
+    AttentionMaskInterface.register("padding_only", flash_attention_mask)
+    model = load_causal_lm(base_model)[0]
+    model.set_attn_implementation("padding_only")
+    assert trial_drift(Decoder(model)) < 1e-6
+    assert trial_drift(StaticDecoder(model)) < 1e-6
+    assert model.config._attn_implementation == "padding_only"
+    monkeypatch.setattr("trl_watermark.generation.decoders._attention_with_full_masks", nullcontext)
+    assert trial_drift(StaticDecoder(model)) > MOST_DRIFT
 
 
 def test_a_long_response_outgrows_the_caches_room(base_model):

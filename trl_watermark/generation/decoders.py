@@ -1,22 +1,33 @@
-"""Two ways to hold a model's attention cache while it writes: one that grows, and a fixed one for compiled steps."""
+"""Two ways to hold a model's attention cache while it writes: one that grows, and a fixed one that a GPU replays."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import DynamicCache, DynamicLayer, PreTrainedModel, StaticCache
+from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedModel, StaticCache
 
-from trl_watermark.models import positions
+from trl_watermark.generation.replay import Replay
+from trl_watermark.models import is_quantized, last_hidden_states, mean_kl, positions
+
+logger = logging.getLogger(__name__)
 
 CACHE_GROWTH = 32  # Tokens.
+# Nats a token between a fast way of writing and the model's own pass. Rounding in bf16 stays well below it.
+MOST_DRIFT = 0.01
+RECORDING_COST_BYTES = 100e9  # What a GPU could read of a cache in the time that recording a step takes.
+
+_passed_trial: WeakKeyDictionary[PreTrainedModel, bool] = WeakKeyDictionary()
 
 
 class Decoder:
     """Feeds a batch to a model a token at a time. Finished rows can leave the batch."""
 
-    can_drop_rows = True
+    cache: Cache
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
@@ -25,7 +36,6 @@ class Decoder:
         """Read left-padded prompts, and return the state that predicts each one's next token, (batch, hidden)."""
         self.cache = DynamicCache(config=self.model.config)
         self.cache.layers = [_RoomyLayer() if type(layer) is DynamicLayer else layer for layer in self.cache.layers]
-        self.can_drop_rows = all(isinstance(layer, DynamicLayer) for layer in self.cache.layers)
         self.mask = mask
         return self._read(ids, mask, positions(mask))
 
@@ -34,11 +44,17 @@ class Decoder:
         self.mask = pad(self.mask, (0, 1), value=True)
         return self._read(ids, self.mask, self.mask.sum(1, keepdim=True) - 1)
 
+    def gains_by_dropping(self, num_finished: int, steps_left: int) -> bool:
+        """Dropping rows copies the cache, so it waits for several."""
+        can_drop = all(isinstance(layer, DynamicLayer) for layer in self.cache.layers)
+        return can_drop and num_finished >= 0.15 * len(self.mask)
+
     def keep(self, rows: Tensor) -> None:
         self.cache.batch_select_indices(rows)
         self.mask = self.mask[rows]
 
     def finish(self) -> None:
+        """Give back the batch's memory."""
         del self.cache
 
     def _read(self, ids: Tensor, mask: Tensor, position_ids: Tensor) -> Tensor:
@@ -47,46 +63,89 @@ class Decoder:
 
 
 class StaticDecoder(Decoder):
-    """Keeps every step's shapes and addresses fixed, so that it compiles once and a GPU replays it as a CUDA graph.
+    """Keeps a step's shapes and addresses fixed, so that a GPU records it once for a batch and then replays it.
 
-    The cache is as large as the largest batch and the longest text so far, and smaller batches are padded to it.
+    Recording takes about as long as two plain steps. Nothing is compiled, so a new length costs nothing more.
     """
-
-    can_drop_rows = False
-
-    def __init__(self, model: PreTrainedModel, **compile_options: Any) -> None:
-        super().__init__(model)
-        self.shape = (0, 0)
-        options = compile_options or {"mode": "reduce-overhead"}
-        self._compiled_read: Callable[..., Tensor] = torch.compile(self._read, dynamic=False, **options)
 
     @staticmethod
     def suits(model: PreTrainedModel) -> bool:
-        """Sliding-window and recurrent layers count their steps in Python, and would recompile."""
-        return all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
+        """Sliding-window and recurrent layers count their steps in Python, which a replay doesn't run."""
+        is_whole = len({weight.device for weight in model.parameters()}) == 1 and not is_quantized(model)
+        return is_whole and all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
 
     def start(self, ids: Tensor, mask: Tensor, max_new_tokens: int) -> Tensor:
-        self.num_rows, self.length = ids.shape
-        needed = -(-(self.length + max_new_tokens) // (4 * CACHE_GROWTH)) * 4 * CACHE_GROWTH
-        if self.num_rows > self.shape[0] or needed > self.shape[1]:
-            self.shape = (max(self.num_rows, self.shape[0]), max(needed, self.shape[1]))
-            self.cache = StaticCache(config=self.model.config, max_cache_len=self.shape[1])
-        self.cache.reset()
-        ids, mask = self._all_rows(ids), self._all_rows(mask)
-        self.mask = pad(mask, (0, self.shape[1] - self.length), value=True)  # Causality hides the unwritten part.
+        # Rounded up, because attention kernels are planned once for each length that they meet.
+        length = -(-(ids.shape[1] + max_new_tokens) // CACHE_GROWTH) * CACHE_GROWTH
+        self.cache = StaticCache(config=self.model.config, max_cache_len=length)
+        self.mask = pad(mask, (0, length - ids.shape[1]), value=True)  # Causality hides the unwritten part.
         self.position_ids = mask.sum(1, keepdim=True) - 1
-        return self._read(ids, self.mask, positions(mask))[: self.num_rows]
+        self._replay = Replay(self._advance)
+        return self._read(ids, self.mask, positions(mask))
 
     def step(self, ids: Tensor) -> Tensor:
-        self.position_ids = self.position_ids + 1
-        # Cloned, because a CUDA graph overwrites its output on the next replay.
-        return self._compiled_read(self._all_rows(ids), self.mask, self.position_ids)[: self.num_rows].clone()
+        return self._replay(ids)
+
+    def gains_by_dropping(self, num_finished: int, steps_left: int) -> bool:
+        """A smaller batch has to be recorded again, and on a GPU it saves little but the reading of its cache."""
+        bytes_a_row = sum(layer.keys[0].nbytes + layer.values[0].nbytes for layer in self.cache.layers)
+        repays = num_finished * bytes_a_row * steps_left > RECORDING_COST_BYTES
+        return num_finished >= 0.25 * len(self.mask) and (repays or not self.mask.is_cuda)
+
+    def keep(self, rows: Tensor) -> None:
+        for layer in self.cache.layers:
+            layer.keys, layer.values = layer.keys[rows], layer.values[rows]
+        self.mask, self.position_ids = self.mask[rows], self.position_ids[rows]
+        self._replay = Replay(self._advance)
 
     def finish(self) -> None:
-        """The cache stays, since the compiled step is bound to it."""
+        del self.cache, self._replay
 
-    def _all_rows(self, tensor: Tensor) -> Tensor:
-        return torch.cat([tensor, tensor[:1].expand(self.shape[0] - len(tensor), -1)])
+    def _advance(self, ids: Tensor) -> Tensor:
+        return self._read(ids, self.mask, self.position_ids.add_(1))
+
+    def _read(self, ids: Tensor, mask: Tensor, position_ids: Tensor) -> Tensor:
+        with _attention_with_full_masks(self.model):
+            return super()._read(ids, mask, position_ids)
+
+
+def fastest_decoder(model: PreTrainedModel) -> Decoder:
+    """On a GPU, replayed steps if this model has passed a short trial of them. Otherwise the plain loop."""
+    if model.device.type != "cuda" or not StaticDecoder.suits(model):
+        return Decoder(model)
+    if model not in _passed_trial:
+        drift = trial_drift(StaticDecoder(model))
+        _passed_trial[model] = drift <= MOST_DRIFT
+        if not _passed_trial[model]:
+            logger.warning("Replayed steps are %.3f nats a token from this model's own, so they aren't used.", drift)
+    return StaticDecoder(model) if _passed_trial[model] else Decoder(model)
+
+
+@torch.no_grad()
+def trial_drift(decoder: Decoder) -> float:
+    """The KL from a few of the decoder's steps, on padded prompts, to the model's own pass over the same tokens."""
+    model, prompt_length = decoder.model, 4
+    ids = torch.arange(24, device=model.device).view(2, -1) * 7919 % len(model.get_input_embeddings().weight)
+    mask = torch.ones_like(ids, dtype=torch.bool)
+    mask[0, :2] = False
+    states = [decoder.start(ids[:, :prompt_length], mask[:, :prompt_length], ids.shape[1] - prompt_length)]
+    states += [decoder.step(column) for column in ids[:, prompt_length:].split(1, 1)]
+    decoder.finish()
+    expected = last_hidden_states(model, ids, mask)[:, prompt_length - 1 :]
+    return mean_kl(model, torch.stack(states, 1).flatten(0, 1), model, expected.flatten(0, 1))
+
+
+@contextmanager
+def _attention_with_full_masks(model: PreTrainedModel) -> Iterator[None]:
+    """Flash attention takes the newest token to be the cache's last, and so would attend to the unwritten part."""
+    chosen = model.config._attn_implementation
+    if chosen not in ("sdpa", "eager"):
+        model.config._attn_implementation = "sdpa" if model._supports_sdpa else "eager"
+    try:
+        yield
+    finally:
+        if model.config._attn_implementation != chosen:
+            model.config._attn_implementation = chosen
 
 
 class _RoomyLayer(DynamicLayer):

@@ -9,9 +9,11 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_watermark.errors import WatermarkError
-from trl_watermark.generation.decoders import Decoder
+from trl_watermark.generation.decoders import Decoder, fastest_decoder
 from trl_watermark.generation.drawing import draw, nucleus
 from trl_watermark.models import last_hidden_states, logprobs_of, pad, rows_per_pass, stop_token_ids, token_logprobs
+
+GPU_STEPS_BETWEEN_COUNTS = 8  # Counting the unfinished rows waits for the GPU, which then waits for the next step.
 
 # From the tokens so far, (batch, length), and the model's log-probabilities, to the ones to draw from.
 Processor = Callable[[Tensor, Tensor], Tensor]
@@ -108,7 +110,7 @@ def sample(
     if not (0 <= temperature < torch.inf and 0 < top_p <= 1):
         raise WatermarkError(f"Need a temperature of 0 or more and a top_p in (0, 1], not {temperature} and {top_p}.")
     is_greedy = temperature == 0
-    decoder = model if isinstance(model, Decoder) else Decoder(model)
+    decoder = model if isinstance(model, Decoder) else fastest_decoder(model)
     device = decoder.model.device
     prompt_ids, prompt_mask = pad(prompts, device, side="left")
     stops = torch.tensor(stop_ids, dtype=torch.long, device=device)
@@ -131,17 +133,20 @@ def sample(
         ids[rows, step], mask[rows, step] = tokens[:, 0], ~stopped[rows]
         chosen[rows, step], hidden[rows, step] = logprobs.gather(1, tokens)[:, 0], state
         stopped[rows] |= torch.isin(tokens[:, 0], stops)
-        num_writing = int((~stopped).sum())
-        if num_writing == 0 or step + 1 == max_new_tokens:
-            break
-        # Dropping rows copies the cache, so it waits for several. A processor may keep state for each row.
-        if decoder.can_drop_rows and processor is None and num_writing <= 0.85 * len(rows):
-            kept = (~stopped[rows]).nonzero()[:, 0]
-            decoder.keep(kept)
-            rows, tokens = rows[kept], tokens[kept]
-        state = decoder.step(tokens)
+        steps_left = max_new_tokens - step - 1
+        if steps_left and (device.type == "cpu" or step % GPU_STEPS_BETWEEN_COUNTS == 0):
+            writing = (~stopped[rows]).nonzero()[:, 0]
+            if not len(writing):
+                break
+            # A processor may keep state for each row.
+            if processor is None and decoder.gains_by_dropping(len(rows) - len(writing), steps_left):
+                decoder.keep(writing)
+                rows, tokens = rows[writing], tokens[writing]
+        if steps_left:
+            state = decoder.step(tokens)
     decoder.finish()
-    ids, mask, chosen, hidden = (part[:, : step + 1] for part in (ids, mask, chosen, hidden))
+    longest = int(mask.sum(1).max())
+    ids, mask, chosen, hidden = (part[:, :longest] for part in (ids, mask, chosen, hidden))
     return Samples(prompt_ids, prompt_mask, ids, mask, chosen, hidden, stopped)
 
 

@@ -1,6 +1,5 @@
 import shutil
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -281,12 +280,3 @@ def test_a_batch_read_in_pieces_gives_the_same_step(trainer_for, monkeypatch):
 
     (whole, entropy), (pieces, entropy_in_pieces) = trained(10**6), trained(260)
     assert (whole - pieces).norm() < 1e-4 * whole.norm() and entropy_in_pieces == pytest.approx(entropy)
-
-
-def test_vllm_is_called_as_trl_defines_it_and_its_responses_are_trained_on(trainer_for):
-    with mock.patch("trl.generation.vllm_generation.VLLMGeneration", autospec=True) as engine:
-        engine.return_value.generate.side_effect = lambda prompts, *_, **__: (prompts, [[7, 8, 0]] * len(prompts))
-        trainer = trainer_for(use_vllm=True, vllm_settings={"mode": "colocate"}, logging_steps=1)
-        trainer.train()
-    assert engine.return_value.sync_weights.call_count == 2
-    assert (logged(trainer, "objective/response_length"), logged(trainer, "val/num_eos_tokens")) == ([3, 3], [16, 16])

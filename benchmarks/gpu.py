@@ -1,0 +1,146 @@
+"""Checks the GPU's paths and times them, on real shapes with random weights. It needs no network.
+
+With `--small` it runs the same checks on a tiny shape, on any device. It exits with 1 if any fails.
+"""
+
+import argparse
+import gc
+import sys
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import transformers
+from speed import OLD_TRL, describe, in_own_process
+from transformers import AutoConfig, AutoModelForCausalLM
+from workloads import SHAPES, Source, time_training, wall_clock
+
+from trl_watermark.generation.decoders import MOST_DRIFT, Decoder, StaticDecoder, fastest_decoder
+from trl_watermark.generation.sampler import Samples, sample
+from trl_watermark.models import default_device, has_fast_bf16, mean_kl
+
+# Besides the timed shape, at a tiny size. Some can't be replayed, and must give way.
+ARCHITECTURES = ("llama", "qwen3", "gpt2", "gpt_neox", "phi3", "gemma2", "mixtral")
+
+Lines = Iterator[tuple[str, bool | None]]  # What was found, and whether it passes. None for a mere measurement.
+
+
+@dataclass(frozen=True)
+class Plan:
+    trained: Source
+    marked: Source
+    batches: list[int]
+    tokens: int
+    steps: int
+    old_trl: str | None
+    mark: dict
+
+
+def rollouts(plan: Plan) -> Lines:
+    """Replayed steps against the model's own pass over the same tokens, and their time against the plain loop's."""
+    source = plan.trained
+    model, tokenizer = source.language_model(), source.tokenizer()
+    for batch in plan.batches:
+        prompts = [ids[index % 9 :] for index, ids in enumerate(source.prompts(tokenizer, batch))]
+        seconds = {}
+        for kind in (Decoder, StaticDecoder, StaticDecoder):  # The first replayed batch also loads kernels.
+            started = wall_clock()
+            samples = sample(kind(model), prompts, plan.tokens, [])
+            seconds[kind] = wall_clock() - started
+        times = f"{seconds[StaticDecoder]:.2f} s replayed, {seconds[Decoder]:.2f} s plain"
+        drift = _drift(model, samples)
+        yield f"{source.name}, {batch} × {plan.tokens} tokens: {times}, {drift:.5f} nats off", drift <= MOST_DRIFT
+
+    for architecture in ARCHITECTURES:
+        sizes = SHAPES["tiny"][1] | {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 0}
+        config = AutoConfig.for_model(architecture, **sizes | {"initializer_range": 0.05})
+        model = AutoModelForCausalLM.from_config(config, dtype=source.dtype).to(source.device).eval()
+        decoder = fastest_decoder(model)
+        drift = _drift(model, sample(decoder, [[5, 6, 7], [8]] * 4, 24, range(20)))
+        yield f"{architecture}, by {type(decoder).__name__}: {drift:.5f} nats off", drift <= MOST_DRIFT
+
+
+def ppo(plan: Plan) -> Lines:
+    """An update's time and memory, against TRL 1.12's."""
+    theirs = []
+    if plan.old_trl:
+        theirs = in_own_process("trl", plan.trained.name, plan.batches, plan.tokens, plan.steps, plan.old_trl)
+    for index, batch in enumerate(plan.batches):
+        if theirs:
+            yield describe("trl", batch, theirs[index]), None
+        for name in ("ours", "ours-critic"):
+            ours = _timed(name, plan, batch)
+            ratio = f"; {theirs[index]['seconds'] / ours['seconds']:.1f} times TRL's speed" if theirs else ""
+            yield describe(name, batch, ours) + ratio, None
+
+
+def grpo(plan: Plan) -> Lines:
+    """`add_watermark` against the bare trainer."""
+    batch = plan.batches[-1]
+    bare, marked = _timed("grpo-plain", plan, batch), _timed("grpo", plan, batch)
+    time, memory = (marked[name] / bare[name] - 1 for name in ("seconds", "gigabytes"))
+    yield describe("grpo-plain", batch, bare), None
+    yield f"{describe('grpo', batch, marked)}; {time:+.1%} time, {memory:+.1%} memory", None
+
+
+def _timed(name: str, plan: Plan, batch: int) -> dict[str, float]:
+    _free_memory()
+    return time_training(name, plan.trained, batch, plan.tokens, plan.steps, **plan.mark)
+
+
+def _drift(model, samples: Samples) -> float:
+    mask = samples.response_mask
+    return mean_kl(model, samples.hidden[mask], model, samples.states_in(model)[mask])
+
+
+def _free_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+PARTS = {part.__name__: part for part in (rollouts, ppo, grpo)}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--old-trl", metavar="WHEEL", help=f"{OLD_TRL}, to time its PPO beside ours")
+    args = parser.parse_args(arguments)
+    device, dtype = default_device().type, torch.bfloat16 if has_fast_bf16() else torch.float32
+    if device == "cpu" and not args.small:
+        parser.error("There is no GPU here. On a CPU, add --small.")
+    if args.small:
+        tiny = Source("tiny", device, dtype)
+        plan = Plan(tiny, tiny, [4], 8, 1, args.old_trl, {"detector_settings": {"num_fit_texts": 8}})
+    else:
+        shapes = (Source(name, device, dtype) for name in ("opt-1.3b", "llama-8b"))
+        plan = Plan(*shapes, [4, 64], 128, 3, args.old_trl, {})
+
+    hardware = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    report = [f"{hardware}, {dtype}, torch {torch.__version__}, transformers {transformers.__version__}"]
+    failures = 0
+    for name in args.parts:
+        for line, passes in _run(name, plan):
+            failures += passes is False
+            report.append(f"{ {True: 'ok', False: 'FAILED', None: ''}[passes]:>6}  {name}: {line}")
+            print(report[-1], file=sys.stderr, flush=True)
+    print("\n".join(report))
+    return int(failures > 0)
+
+
+def _run(name: str, plan: Plan) -> Lines:
+    """A part that breaks doesn't stop the others: time on a GPU is often rented."""
+    _free_memory()
+    try:
+        yield from PARTS[name](plan)
+    except Exception as error:
+        traceback.print_exc()
+        yield repr(error), False
+
+
+if __name__ == "__main__":
+    sys.exit(main())
