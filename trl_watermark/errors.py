@@ -1,8 +1,13 @@
 """The error that users can act on, and the wording of its messages."""
 
+__lazy_modules__ = ["httpx2", "huggingface_hub.errors"]
+
 import difflib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+
+from httpx2 import TransportError
+from huggingface_hub.errors import GatedRepoError, OfflineModeIsEnabled, RepositoryNotFoundError
 
 
 class WatermarkError(ValueError):
@@ -39,9 +44,6 @@ def loading(name: object) -> Iterator[None]:
 
 def _hub_cause(error: BaseException | None) -> str | None:
     """The libraries wrap the Hub's errors in their own, which each word the cause differently or lose it."""
-    from httpx2 import TransportError
-    from huggingface_hub.errors import GatedRepoError, OfflineModeIsEnabled, RepositoryNotFoundError
-
     while error is not None:
         if isinstance(error, GatedRepoError):
             return "it is gated. Ask for access on its Hub page, and run `hf auth login`."

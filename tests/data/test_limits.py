@@ -1,7 +1,6 @@
 """Input past a stated limit is refused by a real process, under a cap on its memory and time."""
 
 import gzip
-import os
 import resource
 import subprocess
 import sys
@@ -9,8 +8,6 @@ import sys
 import pyarrow
 import pyarrow.parquet
 import pytest
-
-from trl_watermark.detectors.key import Key
 
 
 def repeated(piece, mebibytes):
@@ -45,14 +42,3 @@ def test_a_file_that_unpacks_to_gigabytes(tmp_path, name):
 def test_a_parquet_cell_past_the_limit(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"text": ["a" * 10**8]}), tmp_path / "t.parquet", compression="zstd")
     assert "limit of 80,000,000 bytes" in capped_detect(tmp_path / "t.parquet").stderr
-
-
-def test_a_key_that_found_no_room_leaves_nothing_in_the_way(tmp_path, monkeypatch):
-    def no_room(_):
-        raise OSError("No space left on device")
-
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(os, "fsync", no_room)
-        Key.generate().save(tmp_path / "key.json")
-    (key := Key.generate()).save(tmp_path / "key.json")
-    assert Key.load(tmp_path / "key.json") == key

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trl_watermark.errors import WatermarkError
-from trl_watermark.files import Format, enclosing_model_folder
+from trl_watermark.files import Format, enclosing_model_folder, git_pattern, ignore_in_git, writing
 
 KEY_FORMAT = Format("key", 1)
 KEY_BYTES = 32
@@ -43,26 +44,31 @@ class Key:
         if not path.exists():
             cls.generate().save(path)
         require_private_place(path)
-        return cls.load(path)
+        key = cls.load(path)
+        with suppress(OSError):  # A mounted secret's folder can't be written to.
+            _hide_from_git(path)
+        return key
 
     def save(self, path: Path) -> None:
-        """Store the key for its owner alone. Another key in that place is never replaced."""
+        """Store the key for its owner alone, and hidden from git. Another key in that place is never replaced."""
         require_private_place(path)
         if path.exists():
             if Key.load(path) != self:
                 raise WatermarkError(f"{path} holds another key, and a lost key can't be replaced. Save elsewhere.")
             return
-        path.parent.mkdir(parents=True, exist_ok=True)
         content = KEY_FORMAT.dumps({"secret": self.secret.hex(), "commitment": self.commitment()})
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        try:
-            with os.fdopen(descriptor, "wb") as stream:
-                stream.write(content)
-                stream.flush()
-                os.fsync(descriptor)
-        except OSError:
-            path.unlink()  # Half a key, as a full disk leaves, would block every later attempt.
-            raise
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _hide_from_git(path)
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            try:
+                with os.fdopen(descriptor, "wb") as stream:
+                    stream.write(content)
+                    stream.flush()
+                    os.fsync(descriptor)
+            except BaseException:
+                path.unlink()  # Half a key, as a full disk leaves, would block every later attempt.
+                raise
 
     def commitment(self) -> str:
         """Safe to publish: it binds the owner to this key and can't be inverted."""
@@ -85,3 +91,8 @@ def require_outside(secret: str | Path | None, model_folder: str | Path) -> None
     """For a folder that is about to receive a model, and so doesn't look like one yet."""
     if secret is not None and Path(secret).expanduser().resolve().is_relative_to(Path(model_folder).resolve()):
         raise WatermarkError(f"{secret} lies inside {model_folder}, and uploading that would leak the key.")
+
+
+def _hide_from_git(path: Path) -> None:
+    path = path.resolve()
+    ignore_in_git(path.parent, [git_pattern(path.name)])

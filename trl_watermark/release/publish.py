@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from huggingface_hub import get_token
 
 from trl_watermark.detectors import storage
-from trl_watermark.detectors.key import Key, require_private_place
+from trl_watermark.detectors.key import require_private_place
 from trl_watermark.errors import WatermarkError
 from trl_watermark.files import replacing
 from trl_watermark.release.card import CARD_NAME
@@ -76,7 +76,7 @@ def publish(source: Source, options: CardOptions, to: Destination) -> None:
         _send_detector(hub, source, to, manifest.id)
         if to.folder:
             _check_folder(to.folder, source, manifest.run_id, to.overwrite)
-            _copy_detector(source.detector, key, to.folder / "detector")
+            storage.copy(source.detector, to.folder / "detector")
             with replacing(to.folder / "model") as draft:
                 shutil.move(public, draft)
         if to.repo:
@@ -116,14 +116,6 @@ def _send_detector(hub: Hub, source: Source, to: Destination, detector_id: str) 
         repo = hub.create(to.detector_repo, private=not to.publish_detector)
         hub.check_detector_repo(repo, detector_id, to.publish_detector)  # Again: it may have changed meanwhile.
         hub.commit(repo, _detector_files(source.detector), "Add the watermark detector")
-
-
-def _copy_detector(source: Path, key: Key, target: Path) -> None:
-    storage.save_key(target, key)
-    for name, path in _detector_files(source).items():
-        if name != storage.KEY_NAME:
-            with replacing(target / name) as draft:
-                shutil.copy(path, draft)
 
 
 def _detector_files(folder: Path) -> dict[str, Path]:
