@@ -1,6 +1,7 @@
 # An 8B chat model with LoRA, sized for one 80 GB card. Not run at full size.
 model: Qwen/Qwen3-8B
 chat: true
+chat_template_kwargs: {enable_thinking: false} # Or 512 tokens would end before the answer began.
 dataset: trl-lib/ultrafeedback-prompt
 reward_model: Skywork/Skywork-Reward-V2-Qwen3-0.6B
 lora_rank: 16

@@ -7,10 +7,9 @@ from itertools import islice
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PrinterCallback, TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from trl_watermark.data.pairs import demonstration
-from trl_watermark.data.prompts import Prompt, encode_prompt
-from trl_watermark.data.readers import read_source, read_texts
-from trl_watermark.errors import WatermarkError, loading
+from trl_watermark.data.prompts import Prompt
+from trl_watermark.data.readers import read_texts
+from trl_watermark.errors import loading
 from trl_watermark.evaluation.figures import show
 from trl_watermark.evaluation.report import Report
 from trl_watermark.files import replacing
@@ -18,7 +17,7 @@ from trl_watermark.models import context_length, load_causal_lm, load_config
 from trl_watermark.runs import keys
 from trl_watermark.runs.arguments import lora_config, ppo_arguments
 from trl_watermark.runs.check import closing_check
-from trl_watermark.runs.fine_tuning import fine_tune
+from trl_watermark.runs.fine_tuning import demonstrations, fine_tune
 from trl_watermark.runs.folder import LOG_FORMAT, Run
 from trl_watermark.runs.opening import source_of
 from trl_watermark.runs.prompts import load_prompts
@@ -104,12 +103,7 @@ def _run_earlier_stages(
     callbacks: list[TrainerCallback],
 ) -> None:
     if recipe.sft is not None and not run.fine_tuned.exists():
-        if recipe.dataset is None:
-            raise WatermarkError("The recipe's sft stage needs a --dataset with answers.")
-        rows = islice(read_source(recipe.dataset, recipe.dataset_config), recipe.sft.steps * recipe.sft.batch_size * 8)
-        kept_back = {tuple(prompt.ids) for prompt in held_out}
-        encoded = ((row, encode_prompt(row, tokenizer, recipe.chat)) for row in rows)
-        records = [demonstration(row) for row, prompt in encoded if prompt and tuple(prompt.ids) not in kept_back]
+        records = demonstrations(recipe, recipe.sft, tokenizer, held_out)
         logger.info("Supervised fine-tuning")
         fine_tune(recipe.model, records, recipe.sft, run.fine_tuned, callbacks)
         from_main(lambda: run.start(recipe, held_out))

@@ -1,19 +1,40 @@
 """Supervised fine-tuning, which a recipe may ask for before PPO."""
 
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
+from transformers import PreTrainedTokenizerBase, TrainerCallback
 
-from trl_watermark.data.pairs import as_conversation
+from trl_watermark.data.pairs import as_conversation, demonstration
+from trl_watermark.data.prompts import Prompt, encode_prompt
+from trl_watermark.data.readers import read_source
+from trl_watermark.errors import WatermarkError
 from trl_watermark.files import replacing
 from trl_watermark.models import load_causal_lm
 from trl_watermark.runs import trl_trainers
-from trl_watermark.runs.recipe import SupervisedTraining
+from trl_watermark.runs.recipe import Recipe, SupervisedTraining
 from trl_watermark.training import lora
 from trl_watermark.training.processes import from_main
+
+
+def demonstrations(
+    recipe: Recipe, settings: SupervisedTraining, tokenizer: PreTrainedTokenizerBase, held_out: list[Prompt]
+) -> list[dict[str, Any]]:
+    """The dataset's prompts with their answers, less the held-out ones."""
+    if recipe.dataset is None:
+        raise WatermarkError("The recipe's sft stage needs a --dataset with answers.")
+    kept_back, records = {tuple(prompt.ids) for prompt in held_out}, []
+    for row in islice(read_source(recipe.dataset, recipe.dataset_config), settings.steps * settings.batch_size * 8):
+        options = recipe.chat_template_kwargs | row.template_options()
+        row = replace(row, fields={**row.fields, "chat_template_kwargs": options})
+        prompt = encode_prompt(row, tokenizer, recipe.chat)
+        if prompt and tuple(prompt.ids) not in kept_back:
+            records.append(demonstration(row))
+    return records
 
 
 def fine_tune(

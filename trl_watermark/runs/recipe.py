@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from trl_watermark.errors import WatermarkError, first_line, require_known
 from trl_watermark.runs.yaml_files import read_yaml, shipped
@@ -61,6 +61,9 @@ class RunSettings(Settings):
     model: str = Field(description="Hub id or folder of the starting model.")
     dataset: str | None = Field(None, description="Prompts: a file or a Hub dataset. By default, built-in ones.")
     dataset_config: str | None = Field(None, description="A Hub dataset's configuration.")
+    chat_template_kwargs: dict[str, JsonValue] = Field(
+        {}, description="For the chat template, such as `{enable_thinking: false}` or `tools`. A row's own come first."
+    )
     check_texts: Annotated[Whole, Field(ge=16)] = Field(128, description="Texts in the closing check.")
     check_tokens: Count = Field(128, description="Most tokens in each of them.")
 

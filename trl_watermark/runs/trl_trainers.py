@@ -7,12 +7,14 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback
 
+from trl_watermark.data.pairs import with_same_columns
 from trl_watermark.errors import WatermarkError
 from trl_watermark.models import has_fast_bf16
 from trl_watermark.runs.recipe import TrainerSettings
 
 
 def dataset(records: list[dict[str, Any]]) -> Dataset:
+    records = with_same_columns(records)
     if len({tuple((name, type(value)) for name, value in record.items()) for record in records}) != 1:
         raise WatermarkError("The dataset must hold rows, all of one form: plain or conversational.")
     return Dataset.from_list(records)
