@@ -2,99 +2,90 @@
 
 import asyncio
 import hashlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib.metadata import version
 from importlib.resources import files
+from pathlib import PurePath
+from typing import Any
 
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.security import HTTPBearer
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ValidationError
 
-from trl_watermark.detectors.base import DEFAULT_FPR, Passage, Verdict
+from trl_watermark.detectors.base import DEFAULT_FPR, Detection
 from trl_watermark.detectors.panel import Panel
+from trl_watermark.errors import WatermarkError
+from trl_watermark.service.about import MarkedModel
 from trl_watermark.service.access import Access
-from trl_watermark.service.batching import Batcher
+from trl_watermark.service.connections import read_body, while_connected
+from trl_watermark.service.extraction import Document
+from trl_watermark.service.judging import Judge, disclosed
+from trl_watermark.service.lanes import Lanes
+from trl_watermark.service.schema import About, Answer, Health, Query
+from trl_watermark.service.uploads import MAX_FILE_BYTES, Uploads
 
 MAX_BODY_BYTES = 2**20
-MAX_WAITING = 128
-PAGE_FILES = {
-    "/": ("page.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-}
+JSON, BYTES = "application/json", "application/octet-stream"
+PAGE_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
 }
 
 
-class Query(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    text: str
-    id: str | int = 0
-
-
-class Answer(BaseModel):
-    """The fields that may be null are so when the owner serves verdicts alone."""
-
-    id: str | int
-    verdict: Verdict
-    is_watermarked: bool
-    score: float | None = None
-    p_value: float | None = None
-    num_scored_tokens: int
-    passages: list[Passage] | None = Field(None, description="Offsets count Unicode code points.")
-    fpr: float = Field(description="The share of unmarked texts that may be flagged.")
-    text_sha256: str = Field(description="Of the text in UTF-8.")
-    detector_id: str
-    checked_at: datetime
-
-
-class Health(BaseModel):
-    detector_ids: list[str]
-    needs_token: bool
-    max_body_bytes: int
-
-
-def create_app(panel: Panel, access: Access, fpr: float = DEFAULT_FPR) -> FastAPI:
+def create_app(panel: Panel, access: Access, fpr: float = DEFAULT_FPR, models: Sequence[MarkedModel] = ()) -> FastAPI:
     panel.detect(["A first text warms the detector up, and shows a bad fpr before any caller does."], fpr)
-    batcher = Batcher(lambda texts: panel.detect(texts, fpr), MAX_WAITING)
+    lanes, uploads = Lanes(lambda: Judge(panel, fpr, access.shows_scores)), Uploads()
+    described = {model.detector_id: model for model in reversed(models)}
 
     @asynccontextmanager
     async def working(_: FastAPI) -> AsyncIterator[None]:
-        worker = asyncio.create_task(batcher.work())
+        worker = asyncio.create_task(lanes.work())
         yield
         worker.cancel()
 
-    # FastAPI's documentation pages load scripts from elsewhere.
-    app = FastAPI(
-        title="trl-watermark", version=version("trl-watermark"), lifespan=working, docs_url=None, redoc_url=None
-    )
-    body_schema = {"required": True, "content": {"application/json": {"schema": Query.model_json_schema()}}}
+    async def authorize(request: Request, _: Any = Depends(HTTPBearer(auto_error=False))) -> None:  # noqa: B008
+        access.authorize(request.url.hostname or "", request.headers.get("authorization", ""))
 
-    @app.post(
-        "/detect", openapi_extra={"requestBody": body_schema}, dependencies=[Depends(HTTPBearer(auto_error=False))]
+    app = FastAPI(
+        title="trl-watermark",
+        version=version("trl-watermark"),
+        lifespan=working,
+        docs_url=None,  # FastAPI's documentation pages load scripts from elsewhere.
+        redoc_url=None,
+        servers=[{"url": "."}],  # Every address is relative, so that a proxy may add a prefix.
+        redirect_slashes=False,
     )
+
+    @app.post("/detect", openapi_extra=_body(JSON, Query.model_json_schema()), dependencies=[Depends(authorize)])
     async def detect(request: Request) -> Answer:
         """Judge one text. 413 is a body past the limit, 429 the rate limit, and 503 a full queue."""
-        access.authorize(request.url.hostname or "", request.headers.get("authorization", ""))
-        query = await _read_query(request)
+        query = _parsed(await read_body(request, JSON, MAX_BODY_BYTES))
         access.count_request()
-        try:
-            result = asdict(await batcher.submit(query.text))
-        except asyncio.QueueFull:
-            raise HTTPException(503, "The queue is full. Try again shortly.", {"Retry-After": "5"}) from None
-        if not access.shows_scores:
-            result |= {"score": None, "p_value": None, "passages": None}
-            if not result["is_watermarked"]:  # Which detector came closest says something about the scores.
-                result["detector_id"] = next(iter(panel.detectors))
+        result = disclosed(await while_connected(request, _judged(lanes, query)), access.shows_scores)
         digest = hashlib.sha256(query.text.encode()).hexdigest()
-        result |= {"id": query.id, "fpr": fpr, "text_sha256": digest, "checked_at": datetime.now(UTC)}
-        return Answer(**result)
+        return Answer(**result | {"id": query.id, "fpr": fpr, "text_sha256": digest, "checked_at": datetime.now(UTC)})
+
+    @app.post("/read", openapi_extra=_body(BYTES, {}), dependencies=[Depends(authorize)])
+    async def read(request: Request, suffix: str, column: str | None = None) -> Document:
+        """The texts in the file that is the body, for /detect. `suffix` is the end of its name, such as `.docx`."""
+        with uploads.place():
+            content = await read_body(request, BYTES, MAX_FILE_BYTES)
+            return await while_connected(request, uploads.extract(content, suffix, column))
+
+    @app.get("/about")
+    async def about() -> About:
+        return About(
+            models=[described.get(name) or MarkedModel(detector_id=name) for name in panel.detectors],
+            fpr=fpr,
+            needs_token=access.token is not None,
+            reads_prompts=any(detector.reads_prompts for detector in panel.detectors.values()),
+            max_body_bytes=MAX_BODY_BYTES,
+            max_file_bytes=MAX_FILE_BYTES,
+        )
 
     @app.get("/health")
     async def health() -> Health:
@@ -102,26 +93,43 @@ def create_app(panel: Panel, access: Access, fpr: float = DEFAULT_FPR) -> FastAP
             detector_ids=list(panel.detectors), needs_token=access.token is not None, max_body_bytes=MAX_BODY_BYTES
         )
 
-    async def page(request: Request) -> Response:
-        name, media_type = PAGE_FILES[request.scope["route"].path]
-        return Response((files(__package__) / name).read_bytes(), media_type=media_type, headers=PAGE_HEADERS)
-
-    for path in PAGE_FILES:
-        app.add_api_route(path, page, include_in_schema=False)
+    _add_page(app)
     return app
 
 
-async def _read_query(request: Request) -> Query:
-    """Read here, since FastAPI would take a body of any size before the token is checked, and echo it in errors."""
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise HTTPException(415, 'Send {"text": ...} as application/json.')
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"The body is larger than the limit of {MAX_BODY_BYTES:,} bytes.")
+def _add_page(app: FastAPI) -> None:
+    parts = {
+        "/" if file.name == "page.html" else f"/{file.name}": (file.read_bytes(), media_type)
+        for file in files(f"{__package__}.page").iterdir()
+        if (media_type := PAGE_TYPES.get(PurePath(file.name).suffix))
+    }
+
+    async def page(request: Request) -> Response:
+        content, media_type = parts[request.scope["route"].path]
+        return Response(content, media_type=media_type, headers=PAGE_HEADERS)
+
+    for path in parts:
+        app.add_api_route(path, page, include_in_schema=False)
+
+
+def _body(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:
+    return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}
+
+
+def _parsed(body: bytes) -> Query:
     try:
         return Query.model_validate_json(body)
     except ValidationError as error:
         problem = error.errors()[0]
         raise HTTPException(422, f"{'.'.join(map(str, problem['loc'][:1])) or 'body'}: {problem['msg']}") from None
+
+
+async def _judged(lanes: Lanes, query: Query) -> Detection:
+    try:
+        return await lanes.submit(query.text, query.prompt)
+    except asyncio.QueueFull:
+        raise HTTPException(503, "The queue is full. Try again shortly.", {"Retry-After": "5"}) from None
+    except WatermarkError as error:
+        raise HTTPException(422, str(error)) from None
+    except Exception as error:  # It is logged, so only its kind is kept: its message may quote a text.
+        raise RuntimeError(f"Detection failed with {type(error).__name__}.") from None

@@ -1,0 +1,67 @@
+"""What the page says about the model behind each detector: its name, and how often short texts are caught."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import BaseModel, Field
+
+from trl_watermark.detectors.storage import locate, read_manifest
+from trl_watermark.errors import WatermarkError
+from trl_watermark.evaluation.figures import Figure
+from trl_watermark.evaluation.report import Report
+from trl_watermark.release.card import CARD_NAME, DetectorCard
+
+UNNAMED = "this service's model"
+
+
+class MarkedModel(BaseModel):
+    """Nothing here depends on a caller's text, and no path is in it."""
+
+    detector_id: str
+    name: str = UNNAMED
+    contact: str | None = None
+    detection_by_length: list[Figure] = Field(
+        default=[],
+        description="Shortest first. Measured at the service's threshold, or else at the nearest looser one, which "
+        "makes each an upper bound.",
+    )
+
+
+def describe(
+    sources: Sequence[str], fpr: float, cards: Sequence[Path] = (), names: Sequence[str] = ()
+) -> list[MarkedModel]:
+    """From `cards`, and from the card and reports that lie beside each detector. `names` go in the same order."""
+    if len(names) > len(sources):
+        raise WatermarkError(f"There are {len(names)} names for {len(sources)} detector(s).")
+    folders = [locate(source).resolve() for source in sources]
+    ids = {read_manifest(folder).id for folder in folders}
+    given = [DetectorCard.load(path) for path in cards]
+    for path, card in zip(cards, given, strict=True):
+        if card.detector.id not in ids:
+            raise WatermarkError(f"{path} is the card of another detector, {card.detector.id}.")
+    models = [_describe(folder, fpr / len(ids), given) for folder in folders]  # A panel shares out its error rate.
+    for model, name in zip(models, names, strict=False):
+        model.name = name
+    return models
+
+
+def _describe(folder: Path, fpr: float, given: Sequence[DetectorCard]) -> MarkedModel:
+    manifest, run = read_manifest(folder), folder.parent
+    beside = [DetectorCard.load(path) for path in [run / "model" / CARD_NAME] if path.exists()]
+    cards = [card for card in (*given, *beside) if card.detector.id == manifest.id]
+    reports = [Report.load(path) for path in (run / "evaluation/report.json", run / "report.json") if path.exists()]
+    measured = [card.figures for card in cards] + [one.figures for one in reports if one.detector_id == manifest.id]
+    model = MarkedModel(detector_id=manifest.id)
+    model.detection_by_length = next(filter(None, (_by_length(figures, fpr) for figures in measured)), [])
+    if cards:
+        model.name, model.contact = cards[0].name, cards[0].contact
+    elif manifest.backbone.hub_id:
+        model.name = f"a watermarked version of {manifest.backbone.hub_id}"
+    return model
+
+
+def _by_length(figures: Sequence[Figure], fpr: float) -> list[Figure]:
+    """Of texts as they were written, read without their prompt."""
+    plain = [f for f in figures if f.metric == "detection" and f.name == f"first {f.num_tokens} tokens"]
+    nearest = min((f.fpr for f in plain if f.fpr and f.fpr >= fpr), default=None)
+    return sorted((f for f in plain if f.fpr == nearest), key=lambda figure: figure.num_tokens or 0)
