@@ -3,9 +3,12 @@
 import base64
 import hashlib
 import json
+import math
 import re
 import threading
+import time
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -35,6 +38,8 @@ class StandInHub(ThreadingHTTPServer):
         self.parts = {}
         self.bodies = []  # Every byte that was sent, committed or not.
         self.fault = None  # (part of a path, an HTTP status, "gated", "cut" or "cut after acting")
+        self.faults_left = math.inf
+        self.xet_uploads = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
 
@@ -42,6 +47,9 @@ class Handler(BaseHTTPRequestHandler):
     def route(self):
         path = unquote(urlsplit(self.path).path)
         fault = self.server.fault[1] if self.server.fault and self.server.fault[0] in path else None
+        if fault:
+            self.server.faults_left -= 1
+            self.server.fault = self.server.fault if self.server.faults_left else None
         length = int(self.headers.get("Content-Length", 0))
         self.body = self.rfile.read(length // 2 if fault == "cut" else length)
         self.server.bodies.append(self.body)
@@ -61,7 +69,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def authorize(self, action, arguments):
         token = self.headers.get("Authorization", "").removeprefix("Bearer ")
-        if action in (Handler.create, Handler.preupload, Handler.batch, Handler.commit) and token != TOKEN:
+        writes = (Handler.create, Handler.preupload, Handler.batch, Handler.xet_token, Handler.commit)
+        if action in writes and token != TOKEN:
             return self.reply({"error": "No write access"}, 403 if token == READ_TOKEN else 401)
         if "name" in arguments:
             repo = self.server.repos.get(arguments["name"])
@@ -108,9 +117,27 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply(repo.files[path], 200, {"ETag": f'"{blob_id(repo.files[path])}"', "X-Repo-Commit": repo.sha})
 
     def preupload(self, name, repo):
-        paths = [file["path"] for file in json.loads(self.body)["files"]]
-        modes = {path: "lfs" if path.endswith(".safetensors") else "regular" for path in paths}
-        self.reply({"files": [{"path": p, "uploadMode": mode, "shouldIgnore": False} for p, mode in modes.items()]})
+        request = json.loads(self.body)
+        ignored = request.get("gitIgnore", repo.files.get(".gitignore", b"").decode()).split()
+
+        def describe(path):
+            is_large, data = path.endswith(".safetensors"), repo.files.get(path)
+            return {
+                "path": path,
+                "uploadMode": "lfs" if is_large else "regular",
+                "shouldIgnore": any(fnmatch(path, pattern) for pattern in ignored),
+                "oid": data and (hashlib.sha256(data).hexdigest() if is_large else blob_id(data)),
+            }
+
+        self.reply({"files": [describe(file["path"]) for file in request["files"]]})
+
+    def xet_token(self, name, repo):
+        self.reply({"casUrl": f"{self.server.url}/xet", "accessToken": "xet", "exp": int(time.time()) + 3600})
+
+    def xet_upload(self, kind):
+        """Xet sends compressed chunks, which this doesn't put together again."""
+        self.server.xet_uploads.append((kind, self.body))
+        self.reply({"was_inserted": True, "result": 1})
 
     def batch(self, name, repo):
         objects = json.loads(self.body)["objects"]
@@ -131,13 +158,16 @@ class Handler(BaseHTTPRequestHandler):
         self.server.large_files[oid] = data
         return self.reply({})
 
+    def large_file(self, oid):
+        return f"xet:{oid}".encode() if self.server.xet_uploads else self.server.large_files[oid]
+
     def commit(self, name, repo):
         for line in self.body.splitlines()[1:]:
             kind, value = json.loads(line).values()
             if kind == "deletedFile":
                 del repo.files[value["path"]]
             elif kind == "lfsFile":
-                repo.files[value["path"]] = self.server.large_files[value["oid"]]
+                repo.files[value["path"]] = self.large_file(value["oid"])
             else:
                 repo.files[value["path"]] = base64.b64decode(value["content"])
         repo.commits += 1
@@ -154,6 +184,8 @@ ROUTES = [
     ("POST", f"/api/models/{REPO}/preupload/main", Handler.preupload),
     ("POST", f"/api/models/{REPO}/commit/main", Handler.commit),
     ("POST", rf"/{REPO}\.git/info/lfs/objects/batch", Handler.batch),
+    ("GET", f"/api/models/{REPO}/xet-write-token/main", Handler.xet_token),
+    ("POST", "/xet/v1/(?P<kind>xorbs|shards).*", Handler.xet_upload),
     ("PUT", r"/storage/(?P<oid>\w+)/(?P<part>\d+)", Handler.put_part),
     ("POST", r"/storage/(?P<oid>\w+)", Handler.join_parts),
     ("GET", rf"/api/models/{REPO}(?:/revision/\w+)?", Handler.info),

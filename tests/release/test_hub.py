@@ -1,8 +1,11 @@
 """The real Hub client against a stand-in on loopback."""
 
 import base64
+import hashlib
 import json
+import random
 import re
+import shutil
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,11 +13,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 from hub_stand_in import READ_TOKEN, TOKEN, Repo, StandInHub
-from huggingface_hub import constants
+from huggingface_hub import ModelCard, constants
 from huggingface_hub.utils import _http
 from tiny import mean_score, texts_of, trlwm
 
-from trl_watermark import Detector
+from trl_watermark import Detector, WatermarkError
+from trl_watermark.release import hub as hub_module
 
 
 @pytest.fixture
@@ -31,6 +35,7 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
+    monkeypatch.setattr(hub_module, "RETRY_SECONDS", (0, 0))
     yield server
     server.shutdown()
     server.server_close()
@@ -38,7 +43,8 @@ def hub(monkeypatch, tmp_path):
 
 @pytest.fixture
 def release(run, base_model):
-    return lambda *flags: trlwm("release", run, "--repo", "owner/model", "--other-model", base_model, *flags)
+    small = ("--other-model", base_model, "--texts", 16)
+    return lambda *flags: trlwm("release", run, "--repo", "owner/model", *small, *flags)
 
 
 def published(hub, name):
@@ -130,7 +136,6 @@ def test_nothing_on_the_hub_is_replaced_unasked_and_a_key_never(hub, release, ca
         (TOKEN, ("/model/preupload/", 429), "limiting your requests"),
         (TOKEN, ("/storage/", "cut"), "request failed"),
         (TOKEN, ("/model/commit/", "cut"), "request failed"),
-        (TOKEN, ("/model/commit/", "cut after acting"), "request failed"),
     ],
 )
 def test_a_failed_push_is_all_or_nothing_and_can_be_repeated(hub, release, monkeypatch, capsys, token, fault, message):
@@ -138,13 +143,70 @@ def test_a_failed_push_is_all_or_nothing_and_can_be_repeated(hub, release, monke
     hub.fault = fault
     assert release("--detector-repo", "owner/detector") == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
-    assert bool(published(hub, "owner/model")) == (fault is not None and fault[1] == "cut after acting")
+    assert not published(hub, "owner/model")
 
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     hub.fault = None
     assert release("--detector-repo", "owner/detector") == 0
     assert hub.repos["owner/model"].commits == 1
     assert trlwm("verify", "owner/model", "--detector", "owner/detector") == 0
+
+
+@pytest.fixture
+def commit(hub, tmp_path):
+    files = {name: tmp_path / name for name in ("model.safetensors", "config.json")}
+    for path in files.values():
+        path.write_bytes(random.Random(0).randbytes(300_000))
+    hub.repos["owner/model"] = Repo(False, {"old.bin": b"stale", ".gitignore": b"*.json"})
+    return lambda: hub_module.Hub(TOKEN).commit("owner/model", files, "Release")
+
+
+@pytest.mark.parametrize("fault", [500, 503, "cut", "cut after acting"])
+def test_a_commit_that_fails_in_passing_is_made_once_and_whole(hub, commit, fault):
+    hub.fault, hub.faults_left = ("/commit/", fault), 1
+    commit()
+    assert hub.faults_left == 0 and hub.repos["owner/model"].commits == 1
+    assert published(hub, "owner/model") == {"model.safetensors", "config.json", ".gitignore"}
+
+
+def test_a_refused_commit_is_not_repeated(hub, commit):
+    hub.fault, hub.faults_left = ("/commit/", 403), 1
+    with pytest.raises(WatermarkError, match="may not write"):
+        commit()
+
+
+def test_weights_go_through_xet_and_again_after_its_failure(hub, commit, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    settings = {"CACHE": tmp_path / "xet", "TELEMETRY_ENABLED": "false", "CLIENT_RETRY_MAX_ATTEMPTS": 0}
+    for name, value in settings.items():
+        monkeypatch.setenv(f"HF_XET_{name}", str(value))
+    hub.fault, hub.faults_left = ("/xet/v1/xorbs", 503), 1
+    commit()
+    weights = (tmp_path / "model.safetensors").read_bytes()
+    assert hub.faults_left == 0 and not hub.parts
+    assert weights[:1000] in dict(hub.xet_uploads)["xorbs"]  # Random bytes aren't compressed.
+    assert hub.repos["owner/model"].files["model.safetensors"] == f"xet:{hashlib.sha256(weights).hexdigest()}".encode()
+
+
+def test_a_repository_keeps_its_readme_and_gets_the_starting_models_licence(hub, run, base_model, tmp_path):
+    starting = {"README.md": b"---\nlicense: llama3\n---\n", "LICENSE": b"Terms", "NOTICE.txt": b"Built with"}
+    hub.repos["owner/start"] = Repo(False, starting | {"USE_POLICY.md": b"Be good", "secret.txt": b"no"})
+    hub.repos["owner/model"] = Repo(False, {"README.md": b"# Ours\n\nWritten on the Hub."})
+    copy = shutil.copytree(run, tmp_path / "run")
+    for path in (*copy.glob("run.json"), *copy.glob("detector/origin.json")):
+        path.write_text(path.read_text().replace(str(base_model), "owner/start"))
+    for _ in range(2):  # The second time, it finds its own release there.
+        assert trlwm("release", copy, "--repo", "owner/model", "--other-model", base_model) == 0
+    files = hub.repos["owner/model"].files
+    assert [files.get(name) for name in ("LICENSE", "NOTICE.txt", "USE_POLICY.md", "secret.txt")] == [
+        b"Terms",
+        b"Built with",
+        b"Be good",
+        None,
+    ]
+    card = ModelCard(files["README.md"].decode())
+    assert card.data.license == "llama3" and "Written on the Hub." in card.text and "DETECTOR_CARD.md" in card.text
+    assert hub.repos["owner/model"].commits == 1
 
 
 def test_a_dry_run_lists_what_a_real_one_sends_and_sends_nothing(hub, release, capsys):

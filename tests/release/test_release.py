@@ -8,7 +8,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from tiny import mean_score, texts_of, trlwm
 
-from trl_watermark import Detector
+from trl_watermark import Detector, WatermarkError
 from trl_watermark.evaluation.figures import rate
 from trl_watermark.evaluation.report import Report
 from trl_watermark.release.card import DetectorCard
@@ -70,22 +70,34 @@ def test_only_allowed_files_are_copied_and_none_is_replaced_unasked(own_run, rel
     assert release() == 1
     assert (tmp_path / "to/model/README.md").read_text() == "edited"
     assert release("--overwrite") == 0
+    assert ModelCard.load(tmp_path / "to/model/README.md").text.strip().startswith("edited")
     assert trlwm("release", own_run, "--to", own_run, "--overwrite") == 1
     assert "the run's own files" in capsys.readouterr().err
 
 
-def test_the_gate_refuses_weights_without_the_mark(own_run, release, base_model, tmp_path, capsys):
+def test_the_release_check_refuses_weights_without_the_mark(own_run, release, base_model, tmp_path, capsys):
     shutil.copy(base_model / "model.safetensors", own_run / "model")
     assert release() == 1
     assert "doesn't show" in capsys.readouterr().err
     assert not (tmp_path / "to").exists()
 
 
-def test_the_gate_refuses_a_detector_that_flags_the_negatives(run, release, tmp_path, capsys):
+def test_the_release_check_refuses_a_detector_that_flags_the_negatives(run, release, tmp_path, capsys):
     (tmp_path / "essays.json").write_text(json.dumps(texts_of(run / "model")))
     assert release("--negatives", tmp_path / "essays.json") == 1
     assert "flags unmarked text" in capsys.readouterr().err
     assert not (tmp_path / "to").exists()
+
+
+def test_a_release_is_staged_beside_its_destination(release, tmp_path, monkeypatch):
+    def export(*arguments):
+        staged.append(arguments[-1])
+        raise WatermarkError
+
+    staged = []
+    monkeypatch.setattr("trl_watermark.release.publish.export", export)
+    assert release() == 1
+    assert staged[0].parent.parent == tmp_path and not staged[0].parent.exists()
 
 
 def test_a_secret_in_a_public_file_stops_the_release(own_run, release, detector, capsys):

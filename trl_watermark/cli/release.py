@@ -5,12 +5,16 @@ __lazy_modules__ = [
     "trl_watermark.release.export",
     "trl_watermark.release.publish",
     "trl_watermark.runs.folder",
+    "trl_watermark.runs.foreign",
     "trl_watermark.runs.opening",
 ]
 
 import shlex
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
+
+from typer import Option
 
 from trl_watermark.cli.flags import RunArgument, exclusive, panel
 from trl_watermark.data.readers import read_texts
@@ -18,11 +22,13 @@ from trl_watermark.errors import WatermarkError, printable
 from trl_watermark.release.export import DEFAULT_OTHER_MODEL, CardOptions
 from trl_watermark.release.publish import Destination, plan, publish
 from trl_watermark.runs.folder import Run
+from trl_watermark.runs.foreign import foreign_source
 from trl_watermark.runs.opening import opened_source
 
 EXAMPLES = (
     "trlwm release run --to release --contact checks@example.org",
     "trlwm release run --repo OWNER/NAME --dry-run",
+    "trlwm release merged-model --detector run --to release",
 )
 
 where, cards, figures = panel("Where to"), panel("The cards"), panel("The cards' figures")
@@ -30,6 +36,9 @@ where, cards, figures = panel("Where to"), panel("The cards"), panel("The cards'
 
 def run(
     folder: RunArgument,
+    detector: Annotated[
+        str | None, Option(metavar="DIR", help="RUN is a model that other tools have changed, and this has its mark.")
+    ] = None,
     to_folder: Annotated[
         Path | None, where("--to", metavar="DIR", help="Write DIR/model (public) and DIR/detector (private).")
     ] = None,
@@ -51,6 +60,10 @@ def run(
         str | None, cards(metavar="TEXT", help="The model's name in the cards (the destination's name).")
     ] = None,
     contact: Annotated[str | None, cards(metavar="TEXT", help="How people can get a text checked.")] = None,
+    readme: Annotated[
+        Path | None,
+        cards(metavar="FILE", help="Your README, to add our section to (the model's or the destination's)."),
+    ] = None,
     licence: Annotated[
         str | None, cards("--license", metavar="ID", help="A Hub licence id (the starting model's).")
     ] = None,
@@ -84,15 +97,18 @@ def run(
         name=name or (to.folder.resolve() if to.folder else Path(str(repo))).name,
         contact=contact,
         licence=licence,
+        readme=readme,
         num_texts=texts or (recipe.check_texts if recipe else CardOptions.num_texts),
         num_tokens=tokens or (recipe.check_tokens if recipe else CardOptions.num_tokens),
         other_model=other_model or DEFAULT_OTHER_MODEL,
         negatives={Path(file).resolve().name: list(read_texts(file)) for file in negatives or []},
     )
-    with opened_source(folder, report) as source:
+    model = Run(folder).model if recipe else folder
+    opened = nullcontext(foreign_source(model, detector, report)) if detector else opened_source(folder, report)
+    with opened as source:
         if to.folder and folder.resolve().is_relative_to((to.folder / "model").resolve()):
             raise WatermarkError(f"Releasing to {to.folder} would replace {folder}. Choose another folder.")
-        files = plan(source, to)
+        files = plan(source, options, to)
         if not dry_run:
             publish(source, options, to)
 

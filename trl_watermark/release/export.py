@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from huggingface_hub import ModelCard, hf_hub_download
-
 from trl_watermark.detectors import storage
 from trl_watermark.detectors.base import DEFAULT_FPR, MIN_SCORED_TOKENS, Detector
 from trl_watermark.errors import WatermarkError
@@ -20,6 +18,8 @@ from trl_watermark.files import sha256_file
 from trl_watermark.models import load_causal_lm
 from trl_watermark.release import render
 from trl_watermark.release.card import CARD_NAME, LIMITS, Backbone, DetectorCard, DetectorFacts, Thresholds, Training
+from trl_watermark.release.inheritance import PROCESSOR_FILES, Inheritance
+from trl_watermark.release.readme import Readme
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +39,8 @@ MODEL_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
+    "tekken.json",
+    *PROCESSOR_FILES,
 )
 CARD_FILES = (render.MODEL_CARD_NAME, render.DETECTOR_CARD_NAME, CARD_NAME, render.PLOT_NAME)
 DEFAULT_OTHER_MODEL = "distilbert/distilgpt2"
@@ -72,12 +74,13 @@ class CardOptions:
     num_tokens: int = 128
     other_model: str = DEFAULT_OTHER_MODEL
     negatives: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    readme: str | Path | None = None
 
 
 def model_files(folder: Path) -> list[str]:
     names = [path.relative_to(folder).as_posix() for pattern in MODEL_FILES for path in sorted(folder.glob(pattern))]
     if "config.json" not in names or not any(name.endswith(".safetensors") for name in names):
-        raise WatermarkError(f"{folder} holds no merged model.")
+        raise WatermarkError(f"{folder} holds no merged model in safetensors. Save one with `save_pretrained`.")
     return names
 
 
@@ -85,11 +88,13 @@ def file_hashes(folder: Path) -> dict[str, str]:
     return {name: sha256_file(folder / name) for name in model_files(folder)}
 
 
-def export(source: Source, options: CardOptions, public_detector_repo: str | None, folder: Path) -> None:
+def export(
+    source: Source, inherited: Inheritance, options: CardOptions, public_detector_repo: str | None, folder: Path
+) -> None:
     """Fill `folder` with all that is public, or refuse if the copy's watermark is unfit."""
-    for name in model_files(source.model):
+    for name, path in ({name: source.model / name for name in model_files(source.model)} | inherited.files).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source.model / name, folder / name)
+        shutil.copyfile(path, folder / name)
     detector = Detector.from_pretrained(source.detector, dtype=None)
     reported = _reported_figures(source.report, folder, detector)
     figures, num_tokens = _measure(source, options, folder, detector)
@@ -125,8 +130,11 @@ def export(source: Source, options: CardOptions, public_detector_repo: str | Non
         contact=options.contact,
         limits=list(LIMITS),
     )
-    licence = {"license": options.licence} if options.licence else _inherited_licence(source.starting_model_name)
+    licence = {"license": options.licence} if options.licence else inherited.licence
+    if not licence:
+        logger.warning("The starting model states no licence that can be read. Set one with --license.")
     render.write_cards(card, licence, folder)
+    inherited.readme.with_section(Readme.load(folder / render.MODEL_CARD_NAME)).save(folder / render.MODEL_CARD_NAME)
 
 
 def _measure(source: Source, options: CardOptions, folder: Path, detector: Detector) -> tuple[list[Figure], int]:
@@ -160,18 +168,3 @@ def _reported_figures(path: Path | None, folder: Path, detector: Detector) -> li
     if report.weights != weight_hashes(folder) or report.detector_id != detector.id:
         raise WatermarkError(f"{path} was measured on other weights or with another detector.")
     return report.figures
-
-
-def _inherited_licence(starting_model: str) -> dict[str, str]:
-    try:
-        local = Path(starting_model)
-        path = (
-            local / "README.md" if starting_model and local.is_dir() else hf_hub_download(starting_model, "README.md")
-        )
-        data = ModelCard(Path(path).read_text(encoding="utf-8")).data.to_dict()
-    except (OSError, ValueError):
-        data = {}
-    licence = {name: data[name] for name in ("license", "license_name", "license_link") if name in data}
-    if not licence:
-        logger.warning("The starting model states no licence that can be read. Set one with --license.")
-    return licence

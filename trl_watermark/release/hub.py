@@ -1,18 +1,25 @@
 """Publishing to the Hugging Face Hub, one commit to a repository, so that none is ever half-published."""
 
-from collections.abc import Iterator, Mapping
+import logging
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from httpx2 import TransportError
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
 from trl_watermark.detectors import storage
 from trl_watermark.errors import WatermarkError, first_line
 from trl_watermark.release.card import CARD_NAME, DetectorCard
 
+logger = logging.getLogger(__name__)
+
+RETRY_SECONDS = (2, 8, 30)
+TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 CAUSES = {
     401: "the Hub didn't accept your token. Run `hf auth login`",
     403: "your token may not write there",
@@ -29,10 +36,22 @@ def hub_errors(repo: str) -> Iterator[None]:
     except WatermarkError:
         raise
     except Exception as error:  # The client raises its own errors, its transport's, and bare RuntimeErrors.
-        cause = error.__cause__ if isinstance(error, RuntimeError) and error.__cause__ else error
-        status = cause.response.status_code if isinstance(cause, HfHubHTTPError) else 0
-        reason = CAUSES.get(status) or f"the request failed ({type(cause).__name__}: {first_line(cause)})"
+        cause = _cause(error)
+        reason = CAUSES.get(_status(cause)) or f"the request failed ({type(cause).__name__}: {first_line(cause)})"
         raise WatermarkError(f"Can't publish to {repo}: {reason}. The same command is safe to run again.") from error
+
+
+def _cause(error: Exception) -> BaseException:
+    return error.__cause__ if isinstance(error, RuntimeError) and error.__cause__ else error
+
+
+def _status(error: BaseException) -> int:
+    return error.response.status_code if isinstance(error, HfHubHTTPError) else 0
+
+
+def _is_transient(error: BaseException) -> bool:
+    """Xet's native client raises Python's own ConnectionError and TimeoutError."""
+    return isinstance(error, TransportError | ConnectionError | TimeoutError) or _status(error) in TRANSIENT_STATUSES
 
 
 @dataclass(frozen=True)
@@ -64,11 +83,15 @@ class Hub:
                 return set(), None
         return {file.rfilename for file in info.siblings or []} - {".gitattributes"}, bool(info.private)
 
+    def download(self, repo: str, names: Iterable[str], folder: Path, revision: str | None = None) -> Path:
+        with hub_errors(repo):
+            for name in names:
+                self.api.hf_hub_download(repo, name, revision=revision, local_dir=folder)
+        return folder
+
     def card(self, repo: str, revision: str | None = None) -> DetectorCard:
-        with hub_errors(repo), TemporaryDirectory() as folder:
-            return DetectorCard.load(
-                Path(self.api.hf_hub_download(repo, CARD_NAME, revision=revision, local_dir=folder))
-            )
+        with TemporaryDirectory() as folder:
+            return DetectorCard.load(self.download(repo, [CARD_NAME], Path(folder), revision) / CARD_NAME)
 
     def check_detector_repo(self, repo: str, detector_id: str, may_be_public: bool) -> None:
         files, is_private = self.contents(repo)
@@ -77,9 +100,8 @@ class Hub:
         if is_private and may_be_public:
             raise WatermarkError(f"{repo} is private, and the card would call it public. Name a public or new one.")
         if storage.MANIFEST_NAME in files:
-            with hub_errors(repo), TemporaryDirectory() as folder:
-                self.api.hf_hub_download(repo, storage.MANIFEST_NAME, local_dir=folder)
-                if storage.read_manifest(Path(folder)).id == detector_id:
+            with TemporaryDirectory() as folder:
+                if storage.read_manifest(self.download(repo, [storage.MANIFEST_NAME], Path(folder))).id == detector_id:
                     return
         if files - {"README.md"}:
             raise WatermarkError(f"{repo} holds other files. A detector needs a repository of its own.")
@@ -90,8 +112,22 @@ class Hub:
             return self.api.create_repo(repo, private=private, exist_ok=True).repo_id
 
     def commit(self, repo: str, files: Mapping[str, Path], message: str, revision: str | None = None) -> None:
-        stale = [name for name in self.contents(repo, revision)[0] - set(files) if name.endswith(STALE_SUFFIXES)]
+        """Tried again after a passing failure. The client skips files that are there, so nothing is sent twice."""
         with hub_errors(repo):
-            operations: list[CommitOperation] = [CommitOperationAdd(name, path) for name, path in files.items()]
-            operations += map(CommitOperationDelete, stale)
-            self.api.create_commit(repo, operations, commit_message=message, revision=revision)
+            for seconds in (*RETRY_SECONDS, None):
+                try:
+                    return self._commit_once(repo, files, message, revision)
+                except Exception as error:
+                    if seconds is None or not _is_transient(_cause(error)):
+                        raise
+                    logger.warning("The upload to %s failed. Trying again in %d s.", repo, seconds)
+                    time.sleep(seconds)
+
+    def _commit_once(self, repo: str, files: Mapping[str, Path], message: str, revision: str | None) -> None:
+        """The client changes its operations as it goes, so each attempt needs new ones."""
+        present = {file.rfilename for file in self.api.model_info(repo, revision=revision).siblings or []}
+        deletions = [CommitOperationDelete(name) for name in present - set(files) if name.endswith(STALE_SUFFIXES)]
+        additions = [CommitOperationAdd(name, path) for name, path in files.items()]
+        # Otherwise the client silently leaves out whatever the repository's own .gitignore matches.
+        self.api.preupload_lfs_files(repo, additions, revision=revision, free_memory=False, gitignore_content="")
+        self.api.create_commit(repo, [*additions, *deletions], commit_message=message, revision=revision)

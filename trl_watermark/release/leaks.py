@@ -8,7 +8,7 @@ from pathlib import Path
 from trl_watermark.detectors.key import Key
 from trl_watermark.errors import WatermarkError
 
-VOCABULARY_NAMES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+VOCABULARY_NAMES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tekken.json")
 
 
 def require_no_leak(folder: Path, key: Key, token: str | None, local_paths: Iterable[Path]) -> None:

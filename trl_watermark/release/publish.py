@@ -4,17 +4,17 @@ import logging
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from huggingface_hub import get_token
 
 from trl_watermark.detectors import storage
 from trl_watermark.detectors.key import require_private_place
 from trl_watermark.errors import WatermarkError
-from trl_watermark.files import replacing
+from trl_watermark.files import replacing, workspace_beside
 from trl_watermark.release.card import CARD_NAME
 from trl_watermark.release.export import CARD_FILES, CardOptions, Source, export, file_hashes, model_files
 from trl_watermark.release.hub import Hub
+from trl_watermark.release.inheritance import inherit, is_publishers_file
 from trl_watermark.release.leaks import require_no_leak
 
 logger = logging.getLogger(__name__)
@@ -41,10 +41,11 @@ class Destination:
             raise WatermarkError("The detector holds the key, so it can't share the model's repository.")
 
 
-def plan(source: Source, to: Destination) -> list[tuple[str, str]]:
+def plan(source: Source, options: CardOptions, to: Destination) -> list[tuple[str, str]]:
     """Each file's destination, and who will be able to read it."""
     model_place = to.repo or (to.folder and to.folder / "model")
-    rows = [(f"{model_place}/{name}", "public") for name in (*model_files(source.model), *CARD_FILES)]
+    inherited = inherit(source.model, source.starting_model_name, to.folder and to.folder / "model", options.readme)
+    rows = [(f"{model_place}/{name}", "public") for name in (*model_files(source.model), *inherited.files, *CARD_FILES)]
     detector_places = {
         to.folder and str(to.folder / "detector"): "private",
         to.detector_repo: "PUBLIC" if to.publish_detector else "private",
@@ -65,11 +66,12 @@ def publish(source: Source, options: CardOptions, to: Destination) -> None:
         _send_detector(hub, source, to, manifest.id)
         return
 
-    with TemporaryDirectory() as workspace:
-        public = Path(workspace) / "model"
-        export(source, options, to.detector_repo if to.publish_detector else None, public)
-        local = [Path(workspace), source.model.parent, source.detector, Path.cwd(), Path.home()]
-        if Path(source.starting_model_name).is_dir():
+    with workspace_beside(to.folder / "model" if to.folder else source.model) as workspace:
+        public, present = workspace / "model", _publishers_files(hub, to, workspace / "present")
+        inherited = inherit(source.model, source.starting_model_name, present, options.readme)
+        export(source, inherited, options, to.detector_repo if to.publish_detector else None, public)
+        local = [workspace, source.model.parent, source.detector, Path.cwd(), Path.home()]
+        if source.starting_model_name and Path(source.starting_model_name).is_dir():
             local.append(Path(source.starting_model_name))
         require_no_leak(public, key, hub.token or get_token(), local)
         # The detector goes first: weights that are public without it could never be checked.
@@ -80,8 +82,17 @@ def publish(source: Source, options: CardOptions, to: Destination) -> None:
             with replacing(to.folder / "model") as draft:
                 shutil.move(public, draft)
         if to.repo:
-            files = {name: public / name for name in (*model_files(public), *CARD_FILES)}
+            files = {name: public / name for name in (*model_files(public), *inherited.files, *CARD_FILES)}
             hub.commit(hub.create(to.repo, to.private), files, to.message, to.revision)
+
+
+def _publishers_files(hub: Hub, to: Destination, scratch: Path) -> Path | None:
+    """A folder with the README and licences that the destination holds now."""
+    if to.repo is None:
+        return to.folder and to.folder / "model"
+    return hub.download(
+        to.repo, filter(is_publishers_file, hub.contents(to.repo, to.revision)[0]), scratch, to.revision
+    )
 
 
 def _check_folder(folder: Path, source: Source, run_id: str, overwrite: bool) -> None:
@@ -103,10 +114,10 @@ def _is_published(hub: Hub, repo: str, to: Destination, source: Source, detector
         raise WatermarkError(f"{repo} exists and is public, so the release would not be private.")
     if storage.KEY_NAME in files:
         raise WatermarkError(f"{repo} holds a key, so it can't also hold a model.")
-    if not files or to.overwrite:
+    if to.overwrite or all(name == ".gitignore" or is_publishers_file(name) for name in files):
         return False
     card = hub.card(repo, to.revision) if CARD_NAME in files else None
-    if card is None or card.detector.id != detector_id or card.files != file_hashes(source.model):
+    if card is None or card.detector.id != detector_id or not file_hashes(source.model).items() <= card.files.items():
         raise WatermarkError(f"{repo} already holds other files. Choose another repository, or add --overwrite.")
     return True
 

@@ -8,6 +8,7 @@ from trl_watermark.files import sha256_file
 from trl_watermark.release.card import CARD_NAME, DetectorCard
 from trl_watermark.release.export import MODEL_FILES
 from trl_watermark.release.hub import STALE_SUFFIXES
+from trl_watermark.release.inheritance import PROCESSOR_FILES
 
 
 def verify(model: Path, detector: Path | None) -> DetectorCard:
@@ -24,6 +25,8 @@ def _file_faults(card: DetectorCard, model: Path) -> list[str]:
     present = {path.relative_to(model).as_posix() for pattern in patterns for path in model.glob(pattern)}
     faults = [f"{name} is missing" for name in card.files if name not in present]
     for name in sorted(present):
+        if name in PROCESSOR_FILES and name not in card.files:
+            continue  # Version 0.1 left these for the publisher to add, and they change no text.
         if name not in card.files:
             faults.append(f"{name} is not in the card")
         elif sha256_file(model / name) != card.files[name]:
