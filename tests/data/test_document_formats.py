@@ -100,9 +100,9 @@ def test_word_gives_the_text_with_changes_accepted():
         ),
         (
             "t.rtf",
-            rb"{\rtf1\ansi caf\'e9 {\deleted cut }\u-10179?\u-8704? "
+            rb"{\rtf1\ansi caf\'e9 {\deleted cut }a\line b \u-10179?\u-8704? "
             rb'{\field{\*\fldinst{HYPERLINK "https://example.org"}}{\fldrslt{\ul link}}}}',
-            "café \U0001f600 link",
+            "café a\nb \U0001f600 link",
         ),
         (
             "t.html",

@@ -107,6 +107,7 @@ def test_prose_is_not_mistaken_for_another_format(tmp_path, text):
     [
         ('n\ttext\n1\t"Yes," she said\n2\t"open\n3\tplain\n', ['"Yes," she said', '"open', "plain"]),
         ('n\ttext\n1\t"two\nlines ""quoted"""\n2\tb\n', ['two\nlines "quoted"', "b"]),
+        ('n\ttext\tby\n1\t"two\nlines"\tAnn\n', ["two\nlines"]),
         ('text\r\n"two\nlines"\r\nb\r\n', ["two\nlines", "b"]),
     ],
 )

@@ -76,16 +76,19 @@ def _rows(stream: Any, name: str, reading: Reading) -> Iterator[Row]:
         if reading.text_per_line:
             yield from numbered(name, (line.strip() or None for line in text.split("\n")), note)
         else:
-            yield Row.of(name, _joined(name, iter([text]), MAX_TEXT_CHARACTERS), note)
-    elif b"\0" in head[:1024] and json.detect_encoding(head).startswith("utf-8"):
-        raise WatermarkError(f"{name} is not a kind of file that can be read. {SAVE_AS}")
+            yield Row.of(name, _checked(text, name, MAX_TEXT_CHARACTERS), note)
     else:
-        decoded = io.TextIOWrapper(buffered, encoding_of(head), newline="")
-        limit = MAX_DOCUMENT_BYTES if suffix == ".json" or name == "-" else MAX_TEXT_CHARACTERS
-        yield from _text_rows(_lines(name, decoded, limit), name, suffix, reading)
+        _checked(head[:1024].decode(json.detect_encoding(head), "replace"), name, 1024)
+        yield from _text_rows(io.TextIOWrapper(buffered, encoding_of(head), newline=""), name, suffix, reading)
 
 
-def _text_rows(lines: Iterator[str], name: str, suffix: str, reading: Reading) -> Iterator[Row]:
+def _text_rows(stream: IO[str], name: str, suffix: str, reading: Reading) -> Iterator[Row]:
+    def whole(limit: int) -> str:
+        text = "".join(opening)
+        return _checked(text + stream.read(max(0, limit + 1 - len(text))), name, limit)
+
+    longest = MAX_DOCUMENT_BYTES if suffix == ".json" or name == "-" else MAX_TEXT_CHARACTERS
+    lines: Iterator[str] = (_checked(line, name, longest) for line in iter(lambda: stream.readline(longest + 1), ""))
     opening, size = [], 0
     for line in islice(lines, OPENING_LINES):
         opening.append(line)
@@ -99,7 +102,7 @@ def _text_rows(lines: Iterator[str], name: str, suffix: str, reading: Reading) -
     if suffix in (".jsonl", ".ndjson"):
         yield from numbered(name, (_json(f"{name}:{n}", ln) if ln.strip() else None for n, ln in enumerate(lines, 1)))
     elif suffix == ".json":
-        document = _json(name, _joined(name, lines, MAX_DOCUMENT_BYTES))
+        document = _json(name, whole(MAX_DOCUMENT_BYTES))
         is_one_conversation = isinstance(document, list) and document and all(map(_is_message, document))
         records = [{"messages": document}] if is_one_conversation else document
         yield from numbered(name, records if isinstance(records, list) else [records])
@@ -108,7 +111,7 @@ def _text_rows(lines: Iterator[str], name: str, suffix: str, reading: Reading) -
     elif reading.text_per_line:
         yield from numbered(name, (line.strip() or None for line in lines))
     else:
-        yield Row.of(name, with_plain_newlines(_joined(name, lines, MAX_TEXT_CHARACTERS)))
+        yield Row.of(name, with_plain_newlines(whole(MAX_TEXT_CHARACTERS)))
 
 
 def _suffix_by_content(opening: list[str], name: str, reading: Reading) -> str:
@@ -155,22 +158,12 @@ def _whole(stream: IO[bytes], name: str, limit: int) -> bytes:
     return content
 
 
-def _lines(source: str, stream: IO[str], limit: int) -> Iterator[str]:
-    while line := stream.readline(limit + 1):
-        if len(line) > limit:
-            raise WatermarkError(f"{source} has a line longer than the limit of {limit:,} characters.")
-        if "\0" in line:  # A binary file that happens to decode.
-            raise WatermarkError(f"{source} holds NUL bytes, so it isn't plain text. {SAVE_AS}")
-        yield line
-
-
-def _joined(source: str, lines: Iterator[str], limit: int) -> str:
-    text = io.StringIO()
-    for line in lines:
-        text.write(line)
-        if text.tell() > limit:
-            raise WatermarkError(f"{source} is longer than the limit of {limit:,} characters. Split it, or use rows.")
-    return text.getvalue()
+def _checked(text: str, name: str, limit: int) -> str:
+    if len(text) > limit:
+        raise WatermarkError(f"{name} holds a text or a line longer than the limit of {limit:,} characters. Split it.")
+    if "\0" in text:
+        raise WatermarkError(f"{name} holds NUL bytes, so it is not a kind of file that can be read. {SAVE_AS}")
+    return text
 
 
 def _json(location: str, text: str) -> Any:

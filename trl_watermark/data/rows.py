@@ -66,19 +66,22 @@ class Row:
 
     def written_column(self) -> str:
         """The column that holds the text. A row that holds two different ones is refused."""
-        if not self.fields.keys() & WRITTEN_COLUMNS:
+        present = [name for name in WRITTEN_COLUMNS if name in self.fields]
+        if len(present) == 1:
+            return present[0]
+        if not present:
             raise WatermarkError(
                 f"{self.location} has no 'text', 'completion' or 'messages' column. Its columns: {list(self.fields)}. "
                 "Rename the one with the texts, or give its name to `trlwm detect --column`."
             )
-        texts = {name: self.answer(name)[0].strip() for name in WRITTEN_COLUMNS if name in self.fields}
+        texts = {name: self.answer(name)[0].strip() for name in present}
         filled = [name for name, text in texts.items() if text]
         if len({texts[name] for name in filled}) > 1:
             raise WatermarkError(
                 f"{self.location} has different texts in {' and '.join(map(repr, filled))}. "
                 "Keep one, or give its name to `trlwm detect --column`."
             )
-        return (filled or list(texts))[0]
+        return (filled or present)[0]
 
     def answer(self, name: str) -> tuple[str, Conversation]:
         """A column's text and, if it is a conversation, the turns that led to it."""

@@ -59,9 +59,12 @@ def records_under(source: str, header: list[str], rows: Iterable[list[str]]) -> 
     names = [column_name(name) for name in header if name.strip()]
     if len(set(names)) < len(names):
         raise WatermarkError(f"{source} has two columns of the same name: {header}.")
+    named = {name: index for index, name in enumerate(header) if name.strip()}
     for cells in rows:
-        padded = chain(map(with_plain_newlines, cells), [""] * len(header))
-        yield dict(zip(header, padded, strict=False)) if "".join(cells).strip() else None
+        record = {
+            name: with_plain_newlines(cells[index]) if index < len(cells) else "" for name, index in named.items()
+        }
+        yield record if "".join(cells).strip() else None
 
 
 def header_index(lines: list[str], known: Set[str]) -> int | None:
@@ -130,4 +133,6 @@ def _rows(source: str, lines: Iterator[str], header_line: str, delimiter: str, l
 def _could_be_rows(lines: list[str], width: int, header_line: str) -> bool:
     if header_line.endswith("\r\n") and not lines[0].endswith("\r\n"):  # Excel's break inside a cell.
         return False
-    return all(min(width, 2) <= line.count("\t") + 1 <= width for line in lines if line.strip())
+    tabs = [line.count("\t") for line in lines if line.strip()]
+    has_tab_in_a_cell = sum(tabs) >= width
+    return not any(tabs) if width == 1 else has_tab_in_a_cell and all(0 < count < width for count in tabs)

@@ -48,7 +48,7 @@ def read(kind: str, content: bytes, name: str, max_bytes: int) -> tuple[str, str
         text, note = reader(content, name, min(max_bytes, MAX_MARKUP_BYTES))
     if not text.strip():
         raise WatermarkError(f"{name} holds no text. {note}".strip())
-    return text, note
+    return text.replace("\0", ""), note  # PDFs give NUL for a glyph with no known letter.
 
 
 @contextmanager

@@ -24,19 +24,14 @@ class Line:
 def from_paragraphs(paragraphs: Sequence[str]) -> str:
     """An empty line between paragraphs, as a model writes them, unless the document has its own."""
     lines = "\0".join(paragraphs).strip("\0\n ").split("\0")
-    if not all(line.strip() for line in lines):
-        return "\n".join(lines)
-    breaks = (
-        "\n" if LIST_ITEM.match(first) and LIST_ITEM.match(second) else "\n\n" for first, second in pairwise(lines)
-    )
-    return "".join(line + next(breaks, "") for line in lines)
+    return ("\n\n" if all(line.strip() for line in lines) else "\n").join(lines)
 
 
 def unwrapped(lines: Sequence[Line]) -> str:
     """Join each line to the next where its end was the margin's doing: the next word wouldn't have fitted."""
     words = set(re.findall(r"\w+(?:-\w+)*", " ".join(line.text for line in lines).lower()))
     splits_words = sum(line.text.endswith("-") for line in lines) > max(2, HYPHENATED_SHARE * len(lines))
-    has_gaps = any(line.follows_gap for line in lines[1:])
+    has_gaps = sum(bool(line.follows_gap) for line in lines) > 1  # One may only set off a title.
     pieces = []
     for index, (line, following) in enumerate(pairwise(lines)):
         nearby = lines[max(0, index - NEARBY_LINES) : index + NEARBY_LINES]

@@ -10,7 +10,7 @@ from trl_watermark.data.documents import require_within
 from trl_watermark.data.documents.lines import Line, unwrapped
 from trl_watermark.data.documents.web import parsed, shown_text
 
-MAX_WRAPPED_CHARACTERS = 80
+WRAP_WIDTHS = range(60, 81)
 
 _EARLIER_MESSAGE = re.compile(
     r"^(-{2,20} ?(Original Message|Forwarded message) ?-{2,20}|Begin forwarded message:"
@@ -52,6 +52,6 @@ def _text(body: Any, name: str, limit: int) -> str:
 
 def _unwrapped(text: str) -> str:
     lines = [line.rstrip() for line in text.split("\n")]
-    if any(len(line) > MAX_WRAPPED_CHARACTERS and " " in line for line in lines):
+    if max((len(line) for line in lines if " " in line), default=0) not in WRAP_WIDTHS:
         return text
     return unwrapped([Line(line, index > 0 and not lines[index - 1]) for index, line in enumerate(lines) if line])

@@ -55,5 +55,7 @@ def read_rtf(content: bytes, name: str, limit: int) -> tuple[str, str]:
     require_within(len(markup), limit, name)
     # The library would keep deleted text, and add each link's address. "\*" has it skip the rest of a group.
     markup = re.sub(r"(\\\\)|\\(?:deleted|fldinst)(?![a-z0])", lambda word: word[1] or r"\* ", markup)
+    markup = re.sub(r"(\\\\)|\\line(?![a-z]) ?", lambda word: word[1] or "\v", markup)  # It would end a paragraph.
     text = rtf_to_text(markup[markup.index("{") :], errors="replace")
-    return from_paragraphs(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").split("\n")), ""
+    paragraphs = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").split("\n")
+    return from_paragraphs(paragraphs).replace("\v", "\n"), ""
