@@ -71,7 +71,7 @@ def _message(turn: Any, location: str) -> dict[str, Any]:
     content = next((given[name] for name in CONTENT_KEYS if name in given), "")
     if role == "tool" and not isinstance(content, str) and not _is_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    message = {"role": role, "content": _text(content, location)}
+    message: dict[str, Any] = {"role": role, "content": _text(content, location)}
     message |= {name: value for name, value in given.items() if name not in ROLE_KEYS + CONTENT_KEYS}
     if isinstance(message.get("tool_calls"), list):
         message["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))

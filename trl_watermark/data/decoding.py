@@ -1,7 +1,11 @@
 """Turning bytes into text."""
 
+__lazy_modules__ = ["charset_normalizer"]
+
 import codecs
 import json
+
+from charset_normalizer import from_bytes
 
 HEAD_BYTES = 16 * 2**20  # A file's encoding is told from this much of it.
 
@@ -12,8 +16,6 @@ def encoding_of(head: bytes, legacy: str = "cp1252") -> str:
     try:
         codecs.getincrementaldecoder(encoding)().decode(head, final=len(head) < HEAD_BYTES)
     except UnicodeDecodeError:
-        from charset_normalizer import from_bytes
-
         damaged = head.decode(errors="replace")
         is_mostly_utf8 = len(damaged) - len(damaged.encode("ascii", "ignore")) >= 2 * damaged.count("\ufffd")
         if is_mostly_utf8 or not from_bytes(head, cp_isolation=[legacy], enable_fallback=False):

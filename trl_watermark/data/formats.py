@@ -1,5 +1,7 @@
 """One file's rows. Its first bytes tell its format where they can, since names mislead, and its name otherwise."""
 
+__lazy_modules__ = ["pyarrow", "pyarrow.parquet"]
+
 import gzip
 import io
 import json
@@ -10,6 +12,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import PurePath
 from typing import IO, Any
+
+from pyarrow import ArrowException
+from pyarrow.parquet import ParquetFile
 
 from trl_watermark.data import documents, tables
 from trl_watermark.data.decoding import HEAD_BYTES, encoding_of, with_plain_newlines
@@ -144,8 +149,7 @@ def _is_message(record: Any) -> bool:
 
 
 def _sheet_rows(content: bytes, name: str, reading: Reading) -> Iterator[Row]:
-    from trl_watermark.data.documents.spreadsheet import tables_in
-
+    tables_in = documents.reader_for("xlsx")
     with documents.parsing(name, "xlsx"):
         for source, records, note in tables_in(content, name, reading.columns, reading.max_bytes):
             yield from numbered(source, records, note)
@@ -178,10 +182,8 @@ def _json(location: str, text: str) -> Any:
 
 
 def _parquet_records(stream: IO[bytes], source: str, reading: Reading) -> Iterator[Any]:
-    import pyarrow.parquet
-
     try:
-        file = pyarrow.parquet.ParquetFile(stream)
+        file = ParquetFile(stream)
         groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
         if any(group.total_byte_size > max(group.num_rows, 1) * MAX_PARQUET_ROW_BYTES for group in groups):
             raise WatermarkError(f"{source} has rows larger than the limit of {MAX_PARQUET_ROW_BYTES:,} bytes.")
@@ -189,5 +191,5 @@ def _parquet_records(stream: IO[bytes], source: str, reading: Reading) -> Iterat
             raise WatermarkError(f"{source} unpacks to more than the limit of {reading.max_bytes:,} bytes.")
         for batch in file.iter_batches(16):  # Few, since one stored value can stand for every row's.
             yield from batch.to_pylist()
-    except pyarrow.ArrowException as error:
+    except ArrowException as error:
         raise WatermarkError(f"{source} is not valid Parquet: {first_line(error)}") from None

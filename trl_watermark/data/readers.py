@@ -1,5 +1,7 @@
 """The one reader behind every command: files, folders, standard input and Hub datasets, as a stream of rows."""
 
+__lazy_modules__ = ["datasets"]
+
 import logging
 import os
 import re
@@ -8,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
+
+import datasets
 
 from trl_watermark.data.formats import READABLE_SUFFIXES, Reading, numbered, rows_in, suffix_of
 from trl_watermark.data.rows import Row
@@ -79,12 +83,10 @@ def files_in(source: str) -> tuple[list[str], list[str]]:
 
 
 def _hub_rows(source: str, config_name: str | None) -> Iterator[Row]:
-    from datasets import load_dataset
-
     named = _HUB_SOURCE.fullmatch(source)
     assert named is not None
     with loading(named["id"]):
-        splits = load_dataset(named["id"], named["config"] or config_name, streaming=True)
+        splits = datasets.load_dataset(named["id"], named["config"] or config_name, streaming=True)
         split = named["split"] or (next(iter(splits)) if len(splits) == 1 else "train")
         if split not in splits:
             raise WatermarkError(

@@ -72,14 +72,14 @@ class Row:
         if not present:
             raise WatermarkError(
                 f"{self.location} has no 'text', 'completion' or 'messages' column. Its columns: {list(self.fields)}. "
-                "Rename the one with the texts, or give its name to `trlwm detect --column`."
+                "Rename the one with the texts, or name it as the column to read (--column)."
             )
         texts = {name: self.answer(name)[0].strip() for name in present}
         filled = [name for name, text in texts.items() if text]
         if len({texts[name] for name in filled}) > 1:
             raise WatermarkError(
                 f"{self.location} has different texts in {' and '.join(map(repr, filled))}. "
-                "Keep one, or give its name to `trlwm detect --column`."
+                "Keep one, or name it as the column to read (--column)."
             )
         return (filled or present)[0]
 

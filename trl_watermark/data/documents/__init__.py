@@ -3,15 +3,24 @@
 import io
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from typing import Any
 
 from trl_watermark.errors import WatermarkError, first_line
 
 SUFFIXES = (".docx", ".odt", ".rtf", ".pdf", ".html", ".htm", ".eml", ".xlsx")
 MAX_MARKUP_BYTES = 32 * 2**20  # Parsed, markup takes many times its size.
-READERS = {"docx": "office", "odt": "office", "rtf": "office", "pdf": "pdf", "html": "web", "eml": "mail"}
+READERS = {
+    "docx": "office",
+    "odt": "office",
+    "rtf": "office",
+    "pdf": "pdf",
+    "html": "web",
+    "eml": "mail",
+    "xlsx": "spreadsheet",
+}
 
 _MAIL_HEADERS = re.compile(rb"([!-9;-~]+:.*\n([ \t].*\n)*+){2,}+\r?\n")
 _MIME_HEADER = re.compile(rb"^(mime-version|content-transfer-encoding|message-id):", re.IGNORECASE | re.MULTILINE)
@@ -41,9 +50,13 @@ def kind_of(head: bytes, name: str, suffix: str, may_be_markup: bool) -> str | N
     return "html" if may_be_markup and is_html else None
 
 
+def reader_for(kind: str) -> Callable[..., Any]:
+    return getattr(import_module(f"{__name__}.{READERS[kind]}"), f"read_{kind}")
+
+
 def read(kind: str, content: bytes, name: str, max_bytes: int) -> tuple[str, str]:
     """The text, and a note on whatever was left out that a person might think was judged."""
-    reader = getattr(import_module(f"{__name__}.{READERS[kind]}"), f"read_{kind}")
+    reader = reader_for(kind)
     with parsing(name, kind):
         text, note = reader(content, name, min(max_bytes, MAX_MARKUP_BYTES))
     if not text.strip():

@@ -1,8 +1,15 @@
 """A word processor's files: the body as it reads with tracked changes accepted, without notes or comments."""
 
+__lazy_modules__ = ["docx", "docx.oxml.ns"]
+
 import re
 import zipfile
 from typing import Any
+
+import docx
+from docx.oxml.ns import qn
+from lxml import etree
+from striprtf.striprtf import rtf_to_text
 
 from trl_watermark.data.documents import require_within, unpacked
 from trl_watermark.data.documents.lines import from_paragraphs
@@ -12,9 +19,6 @@ ODF_SPACES = {"s": " ", "tab": "\t", "line-break": "\n"}
 
 
 def read_docx(content: bytes, name: str, limit: int) -> tuple[str, str]:
-    import docx
-    from docx.oxml.ns import qn
-
     body = docx.Document(unpacked(content, name, limit)).element.body
     # A text box is stored twice, the second time as a fallback for old programs.
     hidden = ".//w:r[w:rPr/w:vanish[not(@w:val='0' or @w:val='false')]]"
@@ -28,8 +32,6 @@ def read_docx(content: bytes, name: str, limit: int) -> tuple[str, str]:
 
 
 def read_odt(content: bytes, name: str, limit: int) -> tuple[str, str]:
-    from lxml import etree
-
     with zipfile.ZipFile(unpacked(content, name, limit)) as package:
         root = etree.fromstring(package.read("content.xml"), etree.XMLParser(resolve_entities=False))
     body = root.find("{*}body/{*}text")
@@ -47,8 +49,6 @@ def read_odt(content: bytes, name: str, limit: int) -> tuple[str, str]:
 
 
 def read_rtf(content: bytes, name: str, limit: int) -> tuple[str, str]:
-    from striprtf.striprtf import rtf_to_text
-
     markup = re.sub(r"(?:[0-9a-fA-F]{64,}+\s*+)++", "", content.decode("cp1252", "replace"))  # Pictures.
     if not markup.lstrip("ï»¿ \r\n").startswith("{\\rtf"):
         raise ValueError("it doesn't start with {\\rtf")

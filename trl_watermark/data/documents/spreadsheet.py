@@ -17,7 +17,7 @@ MAX_ROWS = 2**20  # Excel's own.
 warnings.filterwarnings("ignore", module="openpyxl")  # Of styles and extensions that it would lose on saving.
 
 
-def tables_in(content: bytes, name: str, known: Set[str], limit: int) -> Iterator[tuple[str, Iterator[Record], str]]:
+def read_xlsx(content: bytes, name: str, known: Set[str], limit: int) -> Iterator[tuple[str, Iterator[Record], str]]:
     """Each visible sheet that has a known column: its location, its records, and a note that names the others."""
     workbook = load_workbook(unpacked(content, name, limit), read_only=True, data_only=True, keep_links=False)
     tables = {sheet: table for sheet in workbook.worksheets if (table := _table(_rows(sheet, name, limit), known))}
