@@ -160,9 +160,15 @@ def test_a_pdf_is_refused_only_if_opening_it_needs_a_password():
 
 
 def test_a_word_split_at_the_margin_is_joined_and_a_compound_is_not():
-    lines = ["The well-known committee said that the com-", "mittee would take up again the very well-", "known plan."]
+    lines = [
+        "The well-known committee said that the com-",
+        "mittee would take up again the very well-",
+        "known plan, which it had long been improv-",
+        "ing.",
+    ]
     assert unwrapped(list(map(Line, lines))) == (
-        "The well-known committee said that the committee would take up again the very well-known plan."
+        "The well-known committee said that the committee would take up again the very well-known plan, "
+        "which it had long been improving."
     )
 
 

@@ -9,7 +9,7 @@ LIST_ITEM = re.compile(r"\s*([-*•●▪◦]|\d{1,3}[.)])\s")
 MIN_WRAPPED_CHARACTERS = 25
 NEARBY_LINES = 8
 FULL = 0.88  # Letters differ in width, so a line may be full with this share of its longest neighbour's characters.
-HYPHENATED_SHARE = 0.06  # Of lines that end in a hyphen. Above it, the typesetter has been splitting words.
+HYPHENATED_SHARE = 0.06  # Of lines. Compounds alone don't end more of them.
 
 _SENTENCE_END = re.compile(r"""[.!?:]["'\u201d\u2019)*]*$""")
 _UNSPACED = re.compile("[\u3000-\u30ff\u4e00-\u9fff\uff00-\uffef]")
@@ -30,7 +30,11 @@ def from_paragraphs(paragraphs: Sequence[str]) -> str:
 def unwrapped(lines: Sequence[Line]) -> str:
     """Join each line to the next where its end was the margin's doing: the next word wouldn't have fitted."""
     words = set(re.findall(r"\w+(?:-\w+)*", " ".join(line.text for line in lines).lower()))
-    splits_words = sum(line.text.endswith("-") for line in lines) > max(2, HYPHENATED_SHARE * len(lines))
+    hyphenated = list(filter(None, (_halves(line.text, following.text) for line, following in pairwise(lines))))
+    # A typesetter that splits words gives itself away by how often, or by one that stands whole elsewhere.
+    splits_words = len(hyphenated) > max(2, HYPHENATED_SHARE * len(lines)) or any(
+        "".join(halves).lower() in words for halves in hyphenated
+    )
     has_gaps = sum(bool(line.follows_gap) for line in lines) > 1  # One may only set off a title.
     pieces = []
     for index, (line, following) in enumerate(pairwise(lines)):
@@ -54,8 +58,14 @@ def unwrapped(lines: Sequence[Line]) -> str:
 def _before_wrap(text: str, first_word: str, words: set[str], splits_words: bool) -> str:
     if text.endswith("\u00ad"):
         return text[:-1]
-    head, tail = re.search(r"(\w+)-$", text[-40:]), re.match(r"\w+", first_word)
-    if head is None or tail is None:
+    halves = _halves(text, first_word)
+    if halves is None:
         return text if _UNSPACED.match(text[-1]) or re.search(r"\S[\u2013\u2014]$", text[-2:]) else text + " "
-    is_compound = f"{head[1]}-{tail[0]}".lower() in words or not tail[0][0].islower()
-    return text[:-1] if not is_compound and (splits_words or (head[1] + tail[0]).lower() in words) else text
+    is_compound = "-".join(halves).lower() in words or not halves[1][0].islower()
+    return text[:-1] if splits_words and not is_compound else text
+
+
+def _halves(text: str, following: str) -> tuple[str, str] | None:
+    """The two sides of a hyphen that ends a line."""
+    head, tail = text.endswith("-") and re.search(r"(\w+)-$", text[-40:]), re.match(r"\w+", following)
+    return (head[1], tail[0]) if head and tail else None
