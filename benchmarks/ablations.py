@@ -12,7 +12,7 @@ from texts import generate, shuffled_texts
 from trl_watermark import Detector
 from trl_watermark.attacks.text import Editor
 from trl_watermark.detectors.keyed.detector import KeyedDetector
-from trl_watermark.detectors.keyed.gate import Gate
+from trl_watermark.detectors.keyed.trust import Trust
 
 
 def frozen_gate(args: argparse.Namespace) -> None:
@@ -22,7 +22,7 @@ def frozen_gate(args: argparse.Namespace) -> None:
     rows = generate(f"{args.run}/model", args.prompts, "sampled", args.texts, args.tokens, args.cache / "sampled.jsonl")
     texts = [editor.substitute(row["text"], 0.2) for row in rows if len(row["ids"]) == args.tokens]
     trained = print_detection("co-trained", texts, detector)
-    detector.gate = Gate().to(detector.backbone.device)
+    detector.trust = Trust().to(detector.backbone.device)
     frozen = print_detection("frozen", texts, detector)
     print_mean("gain in score", [ours - theirs for ours, theirs in zip(trained, frozen, strict=True)])
 

@@ -55,7 +55,7 @@ def test_short_or_repeated_text_is_too_short_to_judge(detector, text):
 def test_a_text_longer_than_the_context_is_read_whole(detector, marked):
     text = " ".join(marked[:8])
     (result,) = detector.detect([text])
-    assert result.num_scored_tokens == len(text.split()) - 1 > 256
+    assert result.num_scored_tokens == len(text.split()) > 256
     assert result.is_watermarked
 
 
@@ -104,7 +104,7 @@ def edit_tensors(path):
 
 
 DAMAGE = {
-    "Upgrade": lambda folder: edit_json(folder / "detector.json", version=2),
+    "Upgrade": lambda folder: edit_json(folder / "detector.json", version=3),
     "match the detector's id": lambda folder: edit_tensors(folder / "detector.safetensors"),
     "safetensors is damaged": lambda folder: (folder / "detector.safetensors").write_bytes(b"cut"),
     "checksum": lambda folder: edit_json(folder / "key.json", secret="00" * 32),
@@ -144,7 +144,7 @@ def trained_against_filler(run, marked, sign=1):
 
 
 def test_the_gate_learns_nothing_from_the_key(run, marked):
-    ours, opposite = (trained_against_filler(run, marked, sign)[0].gate.state_dict() for sign in (1, -1))
+    ours, opposite = (trained_against_filler(run, marked, sign)[0].trust.state_dict() for sign in (1, -1))
     assert all(torch.equal(ours[name], opposite[name]) for name in ours)
 
 

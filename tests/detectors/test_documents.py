@@ -18,7 +18,7 @@ from trl_watermark.data.corpus import corpus_passages
 from trl_watermark.detectors.key import Key
 from trl_watermark.detectors.keyed.passages import Search
 from trl_watermark.detectors.learned.sequential import SequentialDetector, sentences
-from trl_watermark.detectors.text.cleaning import normalize, spans_in_original
+from trl_watermark.detectors.text.cleaning import Cleaner, normalize
 from trl_watermark.generation.sampler import Samples
 from trl_watermark.models import load_causal_lm
 
@@ -48,7 +48,7 @@ def test_offsets_refer_to_the_text_as_given(detector, document):
 def test_cleaning_keeps_every_word_traceable(text):
     cleaned = normalize(text)
     if cleaned:
-        ((start, end),) = spans_in_original(text, cleaned, [(0, len(cleaned))])
+        ((start, end),) = Cleaner(1).spans_in_original(text, cleaned, [(0, len(cleaned))])
         assert normalize(text[start:end]).split() == cleaned.split()
 
 

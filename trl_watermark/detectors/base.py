@@ -3,7 +3,6 @@
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -15,21 +14,17 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_watermark.detectors import storage
 from trl_watermark.detectors.key import Key
+from trl_watermark.detectors.text.reader import Asked
 from trl_watermark.errors import WatermarkError
 from trl_watermark.files import MAX_TEXT_CHARACTERS
 from trl_watermark.models import is_quantized, load_causal_lm
+from trl_watermark.settings import Number, Whole, validated
 
 DEFAULT_FPR = 0.001
 MIN_SCORED_TOKENS = 20
 BUILT_IN_KINDS = {"keyed": "keyed.detector", "classifier": "learned.classifier", "sequential": "learned.sequential"}
-SETTING_KINDS: dict[type, tuple[str, Any]] = {
-    int: ("a whole number", int),
-    float: ("a number", int | float),
-    list: ("a list", list | tuple),
-}
 
 Verdict = Literal["watermarked", "not_detected", "too_short"]
-type Asked = str | Sequence[Mapping[str, Any]] | None  # What a model was asked: text, a conversation, or unknown.
 
 
 @dataclass(frozen=True)
@@ -93,8 +88,10 @@ class Detector(ABC):
 
     kind: ClassVar[str]
     default_settings: ClassVar[dict[str, Any]] = {}
+    setting_kinds: ClassVar[dict[str, Any]] = {}  # Types with bounds. Other settings must be of their default's type.
     smallest_p_value: float = 0.0
     reads_prompts: bool = False
+    unstored_settings: frozenset[str] = frozenset()
 
     def __init__(self, backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, key: Key, **settings: Any):
         unknown = sorted(settings.keys() - self.default_settings.keys())
@@ -104,18 +101,15 @@ class Detector(ABC):
         self.backbone = backbone
         self.tokenizer = tokenizer
         self.key = key
-        self.settings = self.default_settings | {
-            name: _checked(name, value, self.default_settings[name]) for name, value in settings.items()
-        }
+        self.settings = self.default_settings | {name: self._checked(name, value) for name, value in settings.items()}
         self.state: dict[str, Tensor] = {}
         self.run_id = secrets.token_hex(8)
 
-    def _require_between(self, lowest: float, highest: float, *names: str) -> None:
-        for name in names:
-            if not lowest <= (value := self.settings[name]) <= highest:
-                raise WatermarkError(
-                    f"The detector's setting {name!r} must be from {lowest} to {highest}, not {value}."
-                )
+    def _checked(self, name: str, value: Any) -> Any:
+        """A valid number stays as it is, since the id hashes it."""
+        by_type = {int: Whole, float: Number, list: list}.get(type(self.default_settings[name]), Any)
+        checked = validated(self.setting_kinds.get(name, by_type), value, f"the detector's setting {name}")
+        return value if type(value) is int else checked
 
     @abstractmethod
     def evidence(self, texts: Sequence[str]) -> list[Evidence]:
@@ -177,20 +171,23 @@ class Detector(ABC):
         """
         texts = checked_texts(texts, fpr, self.smallest_p_value)
         evidence = self.evidence_given(texts, checked_prompts(prompts, len(texts)))
-        labelled = zip(range(len(texts)) if ids is None else ids, texts, evidence, strict=True)
+        labelled = zip(range(len(texts)) if ids is None else ids, evidence, strict=True)
         detector_id = self.id
-        return [judge(text_id, text, found, fpr, detector_id) for text_id, text, found in labelled]
+        return [judge(text_id, found, fpr, detector_id) for text_id, found in labelled]
 
     def detect_pooled(self, texts: Iterable[str], fpr: float = DEFAULT_FPR) -> Detection:
         """One result for many texts of one source. Whatever they repeat counts once."""
         checked_texts([], fpr, self.smallest_p_value)
         found = self.pooled_evidence(checked_texts([text], fpr)[0] for text in texts)
-        return judge("pooled", "", found, fpr, self.id)
+        return judge("pooled", found, fpr, self.id)
 
     @property
     def id(self) -> str:
         """A hash of all that decides a verdict. It is safe to publish."""
-        return storage.identify(self.kind, self.settings, self.key, self.state_dict())
+        return storage.identify(self.kind, self._stored_settings(), self.key, self.state_dict())
+
+    def _stored_settings(self) -> dict[str, Any]:
+        return {name: value for name, value in self.settings.items() if name not in self.unstored_settings}
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Store the detector, key included, for its owner alone. Another run's detector is never replaced."""
@@ -201,14 +198,18 @@ class Detector(ABC):
             kind=self.kind,
             id=self.id,
             run_id=self.run_id,
-            settings=self.settings,
+            settings=self._stored_settings(),
             backbone=storage.pin_backbone(backbone, self.tokenizer),
         )
         storage.save(Path(folder), manifest, self.state_dict(), self.key, backbone, self.tokenizer)
 
     @classmethod
     def from_pretrained(
-        cls, source: str | Path, dtype: torch.dtype | None = torch.float32, backbones: storage.Backbones | None = None
+        cls,
+        source: str | Path,
+        dtype: torch.dtype | None = torch.float32,
+        backbones: storage.Backbones | None = None,
+        device: str | None = None,
     ) -> Self:
         """Load a detector from its folder, a run or release folder, or a Hub id.
 
@@ -219,26 +220,16 @@ class Detector(ABC):
         manifest, state, key = storage.read(folder)
         detector_class = detector_class_for(manifest.kind)
         backbone, tokenizer = storage.load_backbone(
-            folder, manifest.backbone, dtype, {} if backbones is None else backbones
+            folder, manifest.backbone, dtype, {} if backbones is None else backbones, device
         )
         detector = detector_class(backbone, tokenizer, key, **manifest.settings)
         detector.run_id = manifest.run_id
         detector.load_state_dict(state)
+        # Its id stays, whatever settings the class has gained since.
+        detector.unstored_settings = frozenset(detector.settings.keys() - manifest.settings.keys())
         if not isinstance(detector, cls):
             raise WatermarkError(f"{folder} holds a {manifest.kind} detector, not a {cls.__name__}.")
         return detector
-
-
-def _checked(name: str, value: Any, default: Any) -> Any:
-    """A number or list must be of its default's kind. A valid number stays as it is, since the id hashes it."""
-    if type(default) not in SETTING_KINDS:
-        return value
-    description, accepted = SETTING_KINDS[type(default)]
-    with suppress(ValueError):  # YAML reads `1e-3` as text.
-        value = float(value) if isinstance(value, str) and isinstance(default, float) else value
-    if not isinstance(value, accepted):
-        raise WatermarkError(f"The detector's setting {name!r} must be {description}, not {value!r}.")
-    return value
 
 
 def detector_class_for(kind: str) -> type[Detector]:
@@ -288,13 +279,11 @@ def checked_prompts(prompts: str | Sequence[Asked] | None, count: int) -> list[A
     return listed
 
 
-def judge(text_id: str | int, text: str, found: Evidence, fpr: float, detector_id: str) -> Detection:
+def judge(text_id: str | int, found: Evidence, fpr: float, detector_id: str) -> Detection:
     if found.num_scored_tokens < MIN_SCORED_TOKENS:
         return Detection(text_id, found.score, 1.0, found.num_scored_tokens, False, "too_short", [], detector_id)
     is_marked = found.p_value <= fpr
     passages = [passage for passage in found.passages if passage.p_value <= fpr]
-    if is_marked and text and not passages:
-        passages = [Passage(0, len(text), found.p_value)]
     verdict: Verdict = "watermarked" if is_marked else "not_detected"
     counts = (found.score, found.p_value, found.num_scored_tokens)
     return Detection(text_id, *counts, is_marked, verdict, passages, detector_id)

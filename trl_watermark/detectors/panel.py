@@ -9,7 +9,6 @@ import torch
 
 from trl_watermark.detectors.base import (
     DEFAULT_FPR,
-    Asked,
     Detection,
     Detector,
     Evidence,
@@ -19,6 +18,7 @@ from trl_watermark.detectors.base import (
 )
 from trl_watermark.detectors.keyed.detector import KeyedDetector, joint_evidence
 from trl_watermark.detectors.storage import Backbones
+from trl_watermark.detectors.text.reader import Asked, Reader
 from trl_watermark.errors import WatermarkError
 
 
@@ -32,10 +32,12 @@ class Panel:
         self.smallest_p_value = len(self.detectors) * max(detector.smallest_p_value for detector in detectors)
 
     @classmethod
-    def from_pretrained(cls, sources: Sequence[str | Path], dtype: torch.dtype | None = torch.float32) -> Self:
+    def from_pretrained(
+        cls, sources: Sequence[str | Path], dtype: torch.dtype | None = torch.float32, device: str | None = None
+    ) -> Self:
         """Detectors with the same backbone hold one copy of it, and share its pass over a text."""
         backbones: Backbones = {}
-        return cls([Detector.from_pretrained(source, dtype, backbones) for source in sources])
+        return cls([Detector.from_pretrained(source, dtype, backbones, device) for source in sources])
 
     def detect(
         self,
@@ -48,8 +50,8 @@ class Panel:
         texts = checked_texts(texts, fpr, self.smallest_p_value)
         evidence = self._evidence(texts, checked_prompts(prompts, len(texts)))
         results = []
-        for index, (text_id, text) in enumerate(zip(range(len(texts)) if ids is None else ids, texts, strict=True)):
-            verdicts = [judge(text_id, text, self._corrected(found[index]), fpr, name) for name, found in evidence]
+        for index, text_id in zip(range(len(texts)), range(len(texts)) if ids is None else ids, strict=True):
+            verdicts = [judge(text_id, self._corrected(found[index]), fpr, name) for name, found in evidence]
             results.append(min(verdicts, key=lambda result: (result.p_value, -result.score)))
         return results
 
@@ -58,18 +60,18 @@ class Panel:
         texts = checked_texts(texts, fpr, self.smallest_p_value)
         found = {name: self._corrected(detector.pooled_evidence(texts)) for name, detector in self.detectors.items()}
         best = min(found, key=lambda name: (found[name].p_value, -found[name].score))
-        return judge("pooled", "", found[best], fpr, best)
+        return judge("pooled", found[best], fpr, best)
 
     def _evidence(self, texts: Sequence[str], prompts: Sequence[Asked]) -> list[tuple[str, list[Evidence]]]:
         found = []
-        groups: dict[int, dict[str, KeyedDetector]] = {}
+        groups: dict[tuple[int, Reader], dict[str, KeyedDetector]] = {}
         for name, detector in self.detectors.items():
             if type(detector) is KeyedDetector:
-                groups.setdefault(id(detector.backbone), {})[name] = detector
+                groups.setdefault((id(detector.backbone), detector.reader), {})[name] = detector
             else:
                 found.append((name, detector.evidence_given(texts, prompts)))
         for group in groups.values():
-            found += zip(group, joint_evidence(list(group.values()), texts), strict=True)
+            found += zip(group, joint_evidence(list(group.values()), texts, prompts), strict=True)
         return found
 
     def _corrected(self, found: Evidence) -> Evidence:

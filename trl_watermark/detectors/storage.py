@@ -29,7 +29,7 @@ from trl_watermark.models import (
     vocabulary_fingerprint,
 )
 
-DETECTOR_FORMAT = Format("detector", 1)
+DETECTOR_FORMAT = Format("detector", 2)
 MANIFEST_NAME = "detector.json"
 TENSORS_NAME = "detector.safetensors"
 KEY_NAME = "key.json"

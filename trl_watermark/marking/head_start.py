@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from trl_watermark.detectors.keyed.detector import KeyedDetector
 from trl_watermark.generation.sampler import Samples
 from trl_watermark.marking.edit import Edit, hooked
+from trl_watermark.marking.fit import _directions
 from trl_watermark.models import (
     kl_divergence,
     last_hidden_states,
@@ -96,7 +97,7 @@ def solve_edit(
     gram = (inputs.T @ inputs).double()
     gram.diagonal().add_(RIDGE * gram.diagonal().median() * max(1, 8 * len(gram) / len(inputs)) ** 2 + 1e-12)
     reader = torch.linalg.solve(gram, (inputs.T @ detector.basis.contexts(read)).double()).T.float()
-    edit = Edit(reader, (detector.hidden_directions(model) * inverse_gain).T)
+    edit = Edit(reader, (_directions(model, detector)[0] * inverse_gain).T)
 
     trial = batches[: CALIBRATION_TEXTS // TEXTS_PER_PASS]
     before = hidden[: sum(int(batch.response_mask.sum()) for batch in trial)]

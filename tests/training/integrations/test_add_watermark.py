@@ -107,7 +107,7 @@ def test_an_online_kl_penalty_does_not_see_the_mark_and_the_detector_trains(trl_
     trainer = trl_trainer("grpo", lora, beta=0.1)
     trainer.train()
     assert logged(trainer, "kl")[0] == pytest.approx(0, abs=1e-5)
-    assert trainer.detector.gate.token_network[2].weight.any()
+    assert trainer.detector.trust.token_network[2].weight.any()
 
 
 def test_an_edit_whose_inputs_have_drifted_is_fitted_again(trl_trainer, tmp_path):

@@ -108,7 +108,7 @@ def test_each_mini_batch_of_each_epoch_takes_an_optimiser_step(trainer_for):
 def test_the_detector_trains_alongside_unless_frozen(trainer_for, rate, moves):
     trainer = trainer_for(detector_settings={"num_fit_texts": 32, "learning_rate": rate})
     trainer.train()
-    assert bool(trainer.detector.gate.token_network[2].weight.any()) == moves
+    assert bool(trainer.detector.trust.token_network[2].weight.any()) == moves
 
 
 @pytest.mark.parametrize("lora", [True, False])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from trl_watermark.detectors.keyed.tally import margins, tail_probability
+from trl_watermark.detectors.keyed.tally import MIN_MARGIN, margins, tail_probability
 
 MIN_TOKENS_TO_SEARCH = 257  # A shorter text is one passage, and pays nothing for a search.
 BLOCK_TOKENS = 16
@@ -33,8 +33,11 @@ class Span:
 class Search:
     """Takes a text's scored tokens in order, and keeps only the last few blocks of them."""
 
-    def __init__(self, matrix: Tensor) -> None:
+    def __init__(self, matrix: Tensor, least_margin: float = MIN_MARGIN, allowance: float = 1.0) -> None:
+        """`allowance` is the share of the spans that count as separate tests."""
         self.matrix = matrix
+        self.least_margin = least_margin
+        self.allowance = allowance
         self.sizes = [*matrix.shape, matrix.shape[1]]
         self._waiting = matrix.new_zeros(0, sum(self.sizes))
         self._blocks = matrix.new_zeros(0, matrix.numel() + matrix.shape[1] + 2)
@@ -43,7 +46,7 @@ class Search:
         self._spans: list[Span] = []
 
     def add(self, contexts: Tensor, residuals: Tensor, outputs: Tensor) -> None:
-        """One row for each token: its gated context, its residual and its out(token)."""
+        """One row for each token: its weighted context, its residual and its out(token)."""
         self._token_scores.append(((contexts @ self.matrix) * residuals).sum(-1).cpu())
         rows = torch.cat([self._waiting, torch.cat([contexts, residuals, outputs], 1)])
         whole = len(rows) - len(rows) % BLOCK_TOKENS
@@ -54,7 +57,8 @@ class Search:
         """The p-value of the whole search, and the passages, each with its own. Call it once, after the last `add`."""
         self._score_spans(pad(self._waiting, (0, 0, 0, BLOCK_TOKENS - len(self._waiting))), is_last=True)
         scores = torch.cat(self._token_scores).numpy()
-        spans = [Span(s.start, min(s.end, len(scores)), s.score, s.p_value * len(self._spans)) for s in self._spans]
+        num_tests = self.allowance * len(self._spans)
+        spans = [Span(s.start, min(s.end, len(scores)), s.score, s.p_value * num_tests) for s in self._spans]
         best = min(spans, key=lambda span: (span.p_value, -span.score))
         if best.p_value > WORTH_LOCATING:
             return min(best.p_value, 1.0), []
@@ -92,7 +96,7 @@ class Search:
         sums = running[ends] - running[starts]
         totals, output_sums, energies, num_tokens = sums.split([self.matrix.numel(), self.matrix.shape[1], 1, 1], 1)
         scores = totals @ self.matrix.flatten() / totals.norm(dim=1).clamp(min=1e-12)
-        p_values = tail_probability(scores, margins(output_sums, energies[:, 0], num_tokens[:, 0]))
+        p_values = tail_probability(scores, margins(output_sums, energies[:, 0], num_tokens[:, 0], self.least_margin))
         for (start, end), score, p_value in zip(wanted, scores.tolist(), p_values.tolist(), strict=True):
             self._spans.append(Span(start * BLOCK_TOKENS, end * BLOCK_TOKENS, score, p_value))
 

@@ -1,7 +1,6 @@
 """The paper's detector: a language model with a scalar head, trained like a reward model."""
 
 import copy
-import math
 import random
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -17,6 +16,7 @@ from trl_watermark.detectors.text.reading import read_windows
 from trl_watermark.detectors.text.tokens import fresh_tokens, tokenize
 from trl_watermark.errors import WatermarkError
 from trl_watermark.models import has_fast_bf16
+from trl_watermark.settings import Count, CountOrZero, NonNegative
 
 NEGATIVE_SOURCES = ("human", "starting_model")
 
@@ -34,11 +34,14 @@ class ClassifierDetector(Detector):
         "pairs_per_step": 16,
         "learning_rate": 5e-5,
     }
+    setting_kinds: ClassVar[dict[str, Any]] = {
+        **dict.fromkeys(("max_tokens", "num_negatives", "pairs_per_step"), Count),
+        "num_calibration_texts": CountOrZero,
+        "learning_rate": NonNegative,
+    }
 
     def __init__(self, backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, key: Key, **settings: Any):
         super().__init__(backbone, tokenizer, key, **settings)
-        self._require_between(1, math.inf, "max_tokens", "num_negatives", "pairs_per_step")
-        self._require_between(0, math.inf, "num_calibration_texts", "learning_rate")
         sources = self.settings.get("negatives", NEGATIVE_SOURCES)
         if "human" not in sources or set(sources) - set(NEGATIVE_SOURCES):
             raise WatermarkError(f"The classifier's negatives must be ['human'] or {list(NEGATIVE_SOURCES)}.")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from trl_watermark.detectors.text.cleaning import normalize, spans_in_original, with_case_restored
+from trl_watermark.detectors.text.cleaning import Cleaner
 
 REPEAT_LENGTH = 4
 
@@ -15,7 +15,8 @@ def tokenize(texts: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> list[l
     """A literal `<|endoftext|>` is read as ordinary characters."""
     if not texts:
         return []
-    return tokenizer([_cleaned(text, tokenizer) for text in texts], split_special_tokens=True, verbose=False).input_ids
+    cleaned = [Cleaner(1).clean(text, tokenizer) for text in texts]
+    return tokenizer(cleaned, split_special_tokens=True, verbose=False).input_ids
 
 
 def fresh_tokens(ids: Sequence[int], seen: Runs | None = None) -> list[bool]:
@@ -30,20 +31,3 @@ def fresh_tokens(ids: Sequence[int], seen: Runs | None = None) -> list[bool]:
         fresh.append(position > 0 and run not in seen)
         seen.add(run)
     return fresh
-
-
-def character_spans(
-    text: str, tokenizer: PreTrainedTokenizerBase, spans: Sequence[tuple[int, int]]
-) -> list[tuple[int, int]]:
-    """Where spans of scored tokens lie in `text` as it was given."""
-    cleaned = _cleaned(text, tokenizer)
-    encoding = tokenizer(cleaned, split_special_tokens=True, return_offsets_mapping=True, verbose=False)
-    flags = fresh_tokens(encoding.input_ids)
-    scored = [offsets for offsets, is_scored in zip(encoding.offset_mapping, flags, strict=True) if is_scored]
-    starts = [scored[start][0] if start else 0 for start, _ in spans]
-    ends = [scored[end - 1][1] if end < len(scored) else len(cleaned) for _, end in spans]
-    return spans_in_original(text, cleaned, list(zip(starts, ends, strict=True)))
-
-
-def _cleaned(text: str, tokenizer: PreTrainedTokenizerBase) -> str:
-    return with_case_restored(normalize(text), tokenizer)

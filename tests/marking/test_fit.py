@@ -1,0 +1,100 @@
+import copy
+import random
+
+import pytest
+import torch
+from tiny import TEST_KEY
+
+from trl_watermark.data.prompts import Prompt
+from trl_watermark.detectors.keyed.detector import KeyedDetector
+from trl_watermark.evaluation.negatives import TrainingNegatives
+from trl_watermark.generation.sampler import sample_texts
+from trl_watermark.marking.anatomy import Anatomy
+from trl_watermark.marking.fit import fit_mark
+from trl_watermark.marking.strength import Strength, marked_logprobs
+from trl_watermark.marking.weights import MarkWeights
+from trl_watermark.models import kl_divergence, last_hidden_states, load_causal_lm, logprobs_of
+
+STRENGTH = Strength(0.6, 1.2)
+PROMPTS = [[2 + index, 7] for index in range(64)]
+
+
+@pytest.fixture(scope="module")
+def start(base_model):
+    torch.manual_seed(0), random.seed(0)
+    model, tokenizer = load_causal_lm(base_model)
+    detector = KeyedDetector(model.requires_grad_(False), tokenizer, TEST_KEY, num_fit_texts=48)
+    detector.prepare(TrainingNegatives(model, tokenizer, [Prompt(ids, "") for ids in PROMPTS], [], []))
+    return model, detector
+
+
+@pytest.fixture(scope="module")
+def fitted(start):
+    model, detector = start
+    before, steps = copy.deepcopy(model.state_dict()), []
+    fitted = fit_mark(model, detector, PROMPTS, STRENGTH, lambda *step: steps.append(step))
+    assert all(torch.equal(weight, before[name]) for name, weight in model.state_dict().items())
+    assert steps == [(done, len(steps)) for done in range(1, len(steps) + 1)]
+    return fitted
+
+
+def written(model, weights):
+    model = copy.deepcopy(model)
+    weights.write_into(model)
+    return model
+
+
+def mean_score(model, detector):
+    torch.manual_seed(1)
+    results = detector.detect(sample_texts(model, detector.tokenizer, PROMPTS[:32], 100))
+    return sum(result.score for result in results) / len(results)
+
+
+def test_written_weights_compute_what_applied_ones_do(start, fitted):
+    model, ids = start[0], torch.arange(2, 40)[None]
+    weights = MarkWeights.from_state_dict(fitted.weights.state_dict())
+    with weights.applied_to(model):
+        applied = model(ids).logits
+    assert torch.allclose(written(model, weights)(ids).logits, applied, atol=1e-3)
+    assert (model(ids).logits - applied).abs().mean() > 0.1
+
+
+def test_the_mark_costs_what_its_strength_says_and_is_detected(start, fitted):
+    model, detector = start
+    ids = torch.randint(2, 512, (16, 64), generator=torch.Generator().manual_seed(0))
+    hidden = last_hidden_states(model, ids, torch.ones_like(ids)).flatten(0, 1)
+    logprobs = logprobs_of(model, hidden)
+    exact = kl_divergence(marked_logprobs(logprobs, detector.token_rewards(hidden), STRENGTH), logprobs).mean()
+    assert fitted.kl == pytest.approx(exact.item(), rel=0.2)
+    assert fitted.sharpening == STRENGTH.sharpening
+    # An unmarked model's mean over 32 texts is 0, give or take 0.3.
+    assert mean_score(written(model, fitted.weights), detector) > 3.5 > 1 > mean_score(model, detector)
+
+
+@pytest.mark.parametrize("restored", ["layers.1.", "down_proj"])
+def test_restoring_a_block_or_a_kind_of_tensor_leaves_part_of_the_mark(start, fitted, restored):
+    model, detector = start
+    left = MarkWeights({name: update for name, update in fitted.weights.updates.items() if restored not in name})
+    assert mean_score(written(model, left), detector) > 1
+
+
+@pytest.mark.parametrize("left", [1, 0.5])
+def test_a_mark_is_topped_up_and_never_stacked(start, fitted, left):
+    model, detector = start
+    updates = {name: type(u)(u.reader, left * u.writer) for name, u in fitted.weights.updates.items()}
+    faded = written(model, MarkWeights(**vars(fitted.weights) | {"updates": updates}))
+    again = fit_mark(faded, detector, PROMPTS, STRENGTH)
+    assert (again.sharpening, again.weights.sharpening) == (pytest.approx(STRENGTH.sharpening), 1)
+    assert bool(again.weights.updates) == (left < 1)
+    whole = mean_score(written(model, fitted.weights), detector)
+    assert mean_score(written(faded, again.weights), detector) == pytest.approx(whole, rel=0.15)
+
+
+def test_the_layers_that_add_to_the_hidden_state_are_found_by_running_the_model(start):
+    kinds = ["self_attn.o_proj", "mlp.down_proj"]
+    assert Anatomy.of(start[0]).writers == [f"model.layers.{block}.{kind}" for block in (0, 1) for kind in kinds]
+
+
+def test_the_marks_cost_is_in_proportion_to_one_minus_alpha():
+    assert Strength.of(1) == Strength(0, 1)
+    assert Strength.of(0).tilt ** 2 == pytest.approx(4 * Strength.of(0.75).tilt ** 2)

@@ -1,0 +1,107 @@
+"""Fitting a mark to a frozen model.
+
+The best policy for the keyed detector adds a multiple of each token's score to its logit. Scores are linear in the
+output embedding, so that is a shift of the last hidden state, which low-rank updates to the upper blocks can make.
+"""
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from trl_watermark.detectors.keyed.basis import embedding_chunks, embedding_moments
+from trl_watermark.detectors.keyed.detector import KeyedDetector
+from trl_watermark.generation.sampler import Samples
+from trl_watermark.marking.anatomy import Anatomy, FinalNorm
+from trl_watermark.marking.examples import Batch, fitting_batches
+from trl_watermark.marking.gauge import Gauge, sharpening_in
+from trl_watermark.marking.least_squares import overlooking_updates, writing_updates
+from trl_watermark.marking.refining import refined
+from trl_watermark.marking.strength import Strength
+from trl_watermark.marking.weights import LowRank, MarkWeights
+from trl_watermark.models import solve_strength
+
+HELD_OUT_EVERY = 8  # Strength set on the fitted texts would be too high in a wide model.
+OVERLOOKING_EVERY = 3
+EPOCHS = 2
+NEGLIGIBLE_TILT = 0.1  # As a share of the whole.
+
+
+@dataclass(frozen=True)
+class Fitted:
+    weights: MarkWeights
+    kl: float  # Nats a token from the model as it was given, on texts that weren't fitted.
+    sharpening: float  # In all, with what the model already had.
+    found_tilt: float = 0.0  # Of this mark, in the model as it was given.
+
+
+@torch.no_grad()
+def fit_mark(
+    model: PreTrainedModel,
+    detector: KeyedDetector,
+    prompts: Sequence[Sequence[int]],
+    strength: Strength,
+    on_step: Callable[[int, int], None] | None = None,
+    samples: Sequence[Samples] = (),
+) -> Fitted:
+    """The change that brings `detector`'s mark in `model` to `strength`. It tops up a mark that is already there.
+
+    `model` is only run. It answers `prompts`, unless `samples` already holds its answers.
+    """
+    anatomy, norm = Anatomy.of(model), FinalNorm.of(model)
+    texts = list(fitting_batches(model, detector, prompts, samples))
+    num_fitted = len(texts) - len(texts[1::HELD_OUT_EVERY])
+    total, done = len(texts) + (1 + EPOCHS) * num_fitted + len(range(0, num_fitted, OVERLOOKING_EVERY)), count(1)
+
+    def reported[Item](items: Iterable[Item]) -> Iterator[Item]:
+        for item in items:
+            yield item
+            if on_step is not None:
+                on_step(next(done), total)
+
+    batches = [Batch.of(batch, model, detector) for batch in reported(texts)]
+    gauge = Gauge(model, detector, batches[1::HELD_OUT_EVERY])
+    del batches[1::HELD_OUT_EVERY]
+
+    had = 1.0 if norm is None else sharpening_in(norm, detector.backbone)
+    found = gauge.tilt(had)
+    found = found if found > NEGLIGIBLE_TILT * strength.tilt else 0.0
+    updates: dict[str, LowRank] = {}
+    if strength.tilt - found > NEGLIGIBLE_TILT * strength.tilt:
+        cost = gauge.kl_of_tilt(had * (strength.tilt - found))
+        directions, metric = _directions(model, detector)
+        directions *= solve_strength(lambda size: gauge.kl_of_shift(size * directions), cost, strength.tilt)
+        updates = writing_updates(model, anatomy, reported(batches), directions)
+        updates |= overlooking_updates(model, anatomy, reported(batches[::OVERLOOKING_EVERY]), updates)
+        order = [batch for _ in range(EPOCHS) for batch in random.sample(batches, len(batches))]
+        updates = refined(model, anatomy, updates, reported(order), len(order), directions, metric)
+        factor = solve_strength(lambda size: gauge.kl_of(MarkWeights(_scaled(updates, size))), cost, 1, tolerance=0.04)
+        updates = _scaled(updates, factor)
+
+    weights, more = MarkWeights(updates), max(strength.sharpening / had, 1)
+    if norm is not None and more > 1.01:
+        weights = MarkWeights(updates, norm.name, more, {part: (more - 1) * gain for part, gain in norm.gains.items()})
+    return Fitted(weights, gauge.kl_of(weights), had * weights.sharpening, found)
+
+
+def _directions(model: PreTrainedModel, detector: KeyedDetector) -> tuple[Tensor, Tensor]:
+    """(context, hidden): the shifts that add the detector's scores to the logits, and the metric that they are best in.
+
+    They are exact if `model` has the backbone's output embeddings, and otherwise as close as its own allow.
+    """
+    head = model.get_output_embeddings().weight
+    frequency = detector.basis.log_frequency[: len(head)].softmax(0).to(head.device)
+    scores = detector.token_scores[:, : len(frequency)].to(frequency) * frequency
+    mean, covariance = embedding_moments(model, frequency)
+    cross = sum(scores[:, rows] @ (part - mean) for rows, part in embedding_chunks(model, len(frequency), head.device))
+    gram = covariance.cpu().double()
+    gram.diagonal().add_(1e-6 * gram.diagonal().mean())
+    return torch.linalg.solve(gram, torch.as_tensor(cross).cpu().double().T).T.to(covariance), covariance
+
+
+def _scaled(updates: dict[str, LowRank], factor: float) -> dict[str, LowRank]:
+    return {name: LowRank(update.reader, update.writer * factor) for name, update in updates.items()}
