@@ -28,7 +28,7 @@ from trl_watermark.models import solve_strength
 HELD_OUT_EVERY = 8  # Strength set on the fitted texts would be too high in a wide model.
 OVERLOOKING_EVERY = 3
 EPOCHS = 2
-NEGLIGIBLE_TILT = 0.1  # As a share of the whole.
+NEGLIGIBLE_TILT = 0.12  # As a share of the whole.
 
 
 @dataclass(frozen=True)
@@ -68,11 +68,11 @@ def fit_mark(
     del batches[1::HELD_OUT_EVERY]
 
     had = 1.0 if norm is None else sharpening_in(norm, detector.backbone)
-    found = gauge.tilt(had)
+    found = gauge.tilt_found(had)
     found = found if found > NEGLIGIBLE_TILT * strength.tilt else 0.0
     updates: dict[str, LowRank] = {}
-    if strength.tilt - found > NEGLIGIBLE_TILT * strength.tilt:
-        cost = gauge.kl_of_tilt(had * (strength.tilt - found))
+    if (missing := strength.tilt - found) > NEGLIGIBLE_TILT * strength.tilt:
+        cost = gauge.kl_of_tilt(had * missing)
         directions, metric = _directions(model, detector)
         directions *= solve_strength(lambda size: gauge.kl_of_shift(size * directions), cost, strength.tilt)
         updates = writing_updates(model, anatomy, reported(batches), directions)
@@ -81,6 +81,10 @@ def fit_mark(
         updates = refined(model, anatomy, updates, reported(order), len(order), directions, metric)
         factor = solve_strength(lambda size: gauge.kl_of(MarkWeights(_scaled(updates, size))), cost, 1, tolerance=0.04)
         updates = _scaled(updates, factor)
+        if found:  # No fit lies wholly along the scores, so what was found stands for more than it shows.
+            fidelity = gauge.tilt_of(MarkWeights(updates)) / (had * missing)
+            wanted = strength.tilt - found / fidelity
+            updates = _scaled(updates, wanted / missing) if wanted > NEGLIGIBLE_TILT * strength.tilt else {}
 
     weights, more = MarkWeights(updates), max(strength.sharpening / had, 1)
     if norm is not None and more > 1.01:

@@ -1,6 +1,6 @@
 """Measuring a mark on texts that it wasn't fitted to."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -38,25 +38,27 @@ class Gauge:
         return mean_kl(self.model, self.hidden + self.contexts @ directions, self.model, self.hidden)
 
     def kl_of(self, weights: MarkWeights) -> float:
-        with weights.applied_to(self.model):
-            marked = torch.cat([batch.rows(batch.run(self.model)) for batch in self.batches])
-        return mean_kl(self.model, marked, self.model, self.hidden)
+        return mean_kl(self.model, self._hidden_with(weights), self.model, self.hidden)
 
-    def tilt(self, sharpening: float) -> float:
-        """How much of the detector's mark the model has: the slope of its logits, less the backbone's, on the score."""
+    def tilt_of(self, weights: MarkWeights) -> float:
+        """How much of the detector's mark `weights` add."""
+        marked = self._hidden_with(weights)
+        return _slope((ours, logprobs_of(self.model, marked[rows]), scores) for rows, ours, scores in self._chunks())
+
+    def tilt_found(self, sharpening: float) -> float:
+        """How much of the detector's mark the model has, beside the backbone."""
         backbone = self.detector.backbone
         if backbone is self.model:
             return 0.0
         read = torch.cat([batch.backbone_hidden for batch in self.batches])
-        covariance = variance = 0.0
-        for rows, ours, scores in self._chunks():
-            theirs = logprobs_of(backbone, read[rows]).to(ours.device)
-            width = min(ours.shape[1], theirs.shape[1])
-            weights, scores = theirs[:, :width].exp(), scores[:, :width]
-            centred = scores - (weights * scores).sum(-1, keepdim=True)
-            covariance += (weights * centred * (ours[:, :width] / sharpening - theirs[:, :width])).sum().item()
-            variance += (weights * centred**2).sum().item()
-        return covariance / variance
+        return _slope(
+            (logprobs_of(backbone, read[rows]).to(ours.device), ours / sharpening, scores)
+            for rows, ours, scores in self._chunks()
+        )
+
+    def _hidden_with(self, weights: MarkWeights) -> Tensor:
+        with weights.applied_to(self.model):
+            return torch.cat([batch.rows(batch.run(self.model)) for batch in self.batches])
 
     def _chunks(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Positions, with the model's log-probabilities and the detector's scores."""
@@ -74,3 +76,16 @@ def sharpening_in(norm: FinalNorm, backbone: PreTrainedModel) -> float:
         return 1.0
     low, middle, high = (norm.gains["weight"] / original.gains["weight"]).nanquantile(torch.tensor([0.1, 0.5, 0.9]))
     return middle.item() if high - low < GAIN_SPREAD * middle else 1.0
+
+
+def _slope(chunks: Iterable[tuple[Tensor, Tensor, Tensor]]) -> float:
+    """From log-probabilities before and after, and scores: the change for each unit of score, among likely tokens."""
+    covariance = variance = 0.0
+    for chunk in chunks:
+        width = min(part.shape[1] for part in chunk)
+        before, after, scores = (part[:, :width] for part in chunk)
+        weights = before.exp()
+        centred = scores - (weights * scores).sum(-1, keepdim=True)
+        covariance += (weights * centred * (after - before)).sum().item()
+        variance += (weights * centred**2).sum().item()
+    return covariance / variance
