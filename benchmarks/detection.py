@@ -11,7 +11,8 @@ from texts import PROMPT_TOKENS, generate, shuffled_texts
 from trl_watermark import Detector, RewardModel
 from trl_watermark.attacks.text import Editor
 from trl_watermark.data.prompts import Prompt
-from trl_watermark.evaluation.figures import mean, rate, repetition, show
+from trl_watermark.evaluation.figures import mean, rate, show
+from trl_watermark.evaluation.quality import repetition
 from trl_watermark.models import last_hidden_states, load_causal_lm, mean_kl
 from trl_watermark.runs.recipe import RewardDefinition
 

@@ -1,5 +1,7 @@
 # The paper's sections 5.3 and 5.4. DIPPER has 11B parameters. Neither paraphraser has been run.
 texts: 1000
+samplings: [plain]
+tune_to: kl
 baselines: [kgw, exp, its]
 attacks:
   [

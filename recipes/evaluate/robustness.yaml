@@ -1,5 +1,7 @@
 # The figures in the manual's page of this name. It takes three and a half hours on one core without bf16.
 texts: 500
+samplings: [plain]
+tune_to: kl
 unmarked_texts: 128
 tokens: 200
 full_length: true

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad as pad_tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from trl_watermark.attacks.parts import counterparts, linear_layers
 from trl_watermark.attacks.strength import parse_strength
 from trl_watermark.models import pad
 
@@ -54,8 +55,9 @@ class WeightAttack:
             return _finetuned(model, documents, int(self.strength))
         with torch.no_grad():
             if self.kind == "merge":
+                starting = counterparts(model, starting_model)
                 for name, weight in model.named_parameters():
-                    weight.lerp_(starting_model.get_parameter(name).to(weight), self.strength)
+                    weight.lerp_(starting[name].to(weight), self.strength)
             else:
                 edit = {"quantize": quantized, "prune": pruned, "noise": noisy}[self.kind]
                 for weight in _matrices(model):
@@ -82,9 +84,8 @@ def noisy(weight: Tensor, share: float) -> Tensor:
 
 def _matrices(model: PreTrainedModel) -> Iterator[Tensor]:
     """The linear layers' weights as (outputs, inputs). Like most tools, this spares the embeddings."""
-    for layer in model.base_model.modules():
-        if isinstance(layer, nn.Linear | Conv1D):
-            yield layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+    for layer in linear_layers(model).values():
+        yield layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
 def _finetuned(model: PreTrainedModel, documents: Sequence[Sequence[int]], steps: int) -> PreTrainedModel:

@@ -1,4 +1,4 @@
-"""Measure a watermarked model against attacks and rival watermarks, and write a JSON and an HTML report."""
+"""Measure a watermarked model on tasks, under attack and against rivals, and write a JSON and an HTML report."""
 
 __lazy_modules__ = [
     "trl_watermark.evaluation.figures",
@@ -17,7 +17,7 @@ from typing import Annotated, Literal
 from typer import Context
 
 from trl_watermark.cli.flags import RunArgument, given, panel
-from trl_watermark.errors import WatermarkError, require_known
+from trl_watermark.errors import WatermarkError
 from trl_watermark.evaluation.figures import table
 from trl_watermark.evaluation.measure import problems
 from trl_watermark.evaluation.page import write_page
@@ -29,13 +29,16 @@ from trl_watermark.settings import validated
 
 EXAMPLES = (
     "trlwm evaluate run",
+    "trlwm evaluate run --task lambada_openai --judge HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "trlwm evaluate run --prompts news.jsonl --negatives essays.csv",
     "trlwm evaluate run --recipe full",
 )
 
-Baseline = Literal["kgw", "exp", "its", "synthid", "no-ft"]
+Baseline = Literal["kgw", "gaussmark", "exp", "its", "synthid", "no-ft"]
+Sampling = Literal["plain", "chat", "greedy"]
 
 study_flag, sampling, comparing = panel("The study"), panel("Texts"), panel("Attacks and rivals")
+harm = panel("What the mark costs")
 
 
 def run(
@@ -50,6 +53,14 @@ def run(
     texts: Annotated[int | None, sampling(metavar="N", min=1, help="Texts for each figure (64).")] = None,
     tokens: Annotated[int | None, sampling(metavar="N", min=1, help="Most tokens in each text (128).")] = None,
     full_length: Annotated[bool | None, sampling("--full-length", help="Let no text end before --tokens.")] = None,
+    samplings: Annotated[
+        list[Sampling] | None,
+        sampling("--sampling", metavar="NAME", help="plain, chat or greedy (plain and chat). May be repeated."),
+    ] = None,
+    lengths: Annotated[
+        list[int] | None,
+        sampling("--length", metavar="N", min=1, help="Also detect each text's first N tokens. May be repeated."),
+    ] = None,
     prompts: Annotated[
         str | None,
         sampling(metavar="ID|FILE", help="Prompts that the model wasn't trained on (the run's held-out ones)."),
@@ -61,21 +72,26 @@ def run(
         list[str] | None,
         sampling(metavar="ID|FILE", help="More unmarked texts, reported by file name. May be repeated."),
     ] = None,
+    tasks: Annotated[
+        list[str] | None,
+        harm("--task", metavar="NAME|FILE", help="A task of lm-eval's, or a file of items. May be repeated."),
+    ] = None,
+    task_items: Annotated[int | None, harm(metavar="N", min=1, help="Only each task's first N items.")] = None,
+    judge: Annotated[str | None, harm(metavar="MODEL", help="A larger model, to rate the answers' fluency.")] = None,
     attacks: Annotated[
         list[str] | None,
         comparing("--attack", metavar="KIND:STRENGTH", help="In place of the recipe's. May be repeated."),
     ] = None,
     baselines: Annotated[
         list[Baseline] | None,
-        comparing("--baseline", metavar="NAME", help="kgw, exp, its, synthid or no-ft. May be repeated."),
+        comparing("--baseline", metavar="NAME", help="kgw, gaussmark, exp, its, synthid or no-ft. May be repeated."),
     ] = None,
     finetune_texts: Annotated[
         str | None, comparing(metavar="ID|FILE", help="For the finetune attack (State of the Union addresses).")
     ] = None,
 ) -> None:
     settings = read_yaml("default", "recipes.evaluate") | read_yaml(recipe or "default", "recipes.evaluate")
-    settings |= given(context, "folder", "output")
-    require_known(settings, Suite.model_fields)
+    settings |= given(context, "folder", "output", "recipe")
     suite = validated(Suite, settings)
     with opened_source(folder) as source:
         output = output or evaluation_folder(folder)
@@ -84,6 +100,6 @@ def run(
         study = Study(source, suite, output / "cache")
         report, results = study.run()
     report.save(output / "report.json")
-    write_page(study, results, output / "report.html")
+    write_page(study, report, results, output / "report.html")
     print(table(report.figures), *problems(report.figures), sep="\n")
     print(f"\nReports, with the rivals' figures: {output / 'report.html'} and {output / 'report.json'}")

@@ -19,6 +19,7 @@ from typer import Option
 from trl_watermark.cli.flags import RunArgument, exclusive, panel
 from trl_watermark.data.readers import read_texts
 from trl_watermark.errors import WatermarkError, printable
+from trl_watermark.evaluation.names import source_names
 from trl_watermark.release.export import DEFAULT_OTHER_MODEL, CardOptions
 from trl_watermark.release.publish import Destination, plan, publish
 from trl_watermark.runs.folder import Run
@@ -101,7 +102,7 @@ def run(
         num_texts=texts or (recipe.check_texts if recipe else CardOptions.num_texts),
         num_tokens=tokens or (recipe.check_tokens if recipe else CardOptions.num_tokens),
         other_model=other_model or DEFAULT_OTHER_MODEL,
-        negatives={Path(file).resolve().name: list(read_texts(file)) for file in negatives or []},
+        negatives={name: list(read_texts(file)) for name, file in source_names(negatives or []).items()},
     )
     model = Run(folder).model if recipe else folder
     opened = nullcontext(foreign_source(model, detector, report)) if detector else opened_source(folder, report)

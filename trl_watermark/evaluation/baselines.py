@@ -1,4 +1,4 @@
-"""Rival watermarks, which act on the starting model as it writes. They get the same cleaning of a text as ours."""
+"""Rival watermarks for the starting model. They get the same cleaning of a text as ours."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -16,15 +16,18 @@ from transformers import (
     WatermarkLogitsProcessor,
 )
 
-from trl_watermark.detectors.base import Evidence
+from trl_watermark.detectors.base import Asked, Evidence
 from trl_watermark.detectors.text.tokens import tokenize
-from trl_watermark.generation.sampler import Processor, Samples
-from trl_watermark.models import logprobs_of, solve_strength, vocabulary_chunks
+from trl_watermark.evaluation.writer import Writer
+from trl_watermark.generation.sampler import Processor
 
 GREEN_LISTS_KEPT = 2**15  # Drawing one shuffles the whole vocabulary.
 
 
 class Baseline(ABC):
+    smallest_p_value = 0.0
+    reads_prompts = False
+
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, seed: int) -> None:
         self.model = model
         self.tokenizer = tokenizer
@@ -32,8 +35,7 @@ class Baseline(ABC):
         self.width = len(model.get_output_embeddings().weight)
 
     @abstractmethod
-    def new_processor(self) -> Processor:
-        """For one batch."""
+    def writer(self) -> Writer: ...
 
     @abstractmethod
     def test(self, ids: list[int]) -> Evidence: ...
@@ -41,31 +43,44 @@ class Baseline(ABC):
     def evidence(self, texts: Sequence[str]) -> list[Evidence]:
         return [self.test(ids) for ids in tokenize(texts, self.tokenizer)]
 
+    def evidence_given(self, texts: Sequence[str], prompts: Sequence[Asked]) -> list[Evidence]:
+        return self.evidence(texts)
 
-class RedGreen(Baseline):
-    """KGW: the previous token picks half of the vocabulary, whose logits rise by `bias`."""
+
+class TunableBaseline(Baseline):
+    """One that pays for a stronger mark with more harm, and may be sharpened as ours is."""
+
+    strength = 1.0  # Where tuning starts.
+    sharpening = 1.0
+
+
+class SamplingBaseline(Baseline):
+    """One that replaces the sampler's random draws, and on average leaves the model as it is."""
+
+    @abstractmethod
+    def new_processor(self) -> Processor:
+        """For one batch."""
+
+    def writer(self) -> Writer:
+        return Writer(self.model, self.tokenizer, new_draw=self.new_processor)
+
+
+class RedGreen(TunableBaseline):
+    """KGW: the previous token picks half of the vocabulary, whose logits rise by `strength`."""
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, seed: int) -> None:
         super().__init__(model, tokenizer, seed)
-        self.bias = 1.0
         self._lists = WatermarkLogitsProcessor(self.width, "cpu", 0.5, 1.0, hashing_key=seed | 1)
         self._green_bits = lru_cache(GREEN_LISTS_KEPT)(self._draw_green_bits)
 
-    def new_processor(self) -> Processor:
-        return lambda ids, logprobs: (logprobs + self.bias * self._green(ids[:, -1])).log_softmax(-1)
+    def writer(self) -> Writer:
+        bias = self.strength
+        return Writer(self.model, self.tokenizer, self.sharpening, lambda previous: bias * self._green(previous))
 
     def test(self, ids: list[int]) -> Evidence:
         pairs = set(pairwise(ids))
         hits = sum(int(self._green_bits(previous)[token // 8]) >> (token % 8) & 1 for previous, token in pairs)
         return _coin_test(hits, len(pairs), len(pairs))
-
-    def bias_for(self, samples: Samples, kl: float) -> float:
-        """The bias that costs `kl` nats a token on the starting model's `samples`."""
-        masses = torch.cat(self._green_masses(samples))
-        return solve_strength(lambda bias: _kl(masses, bias).mean().item(), max(kl, 1e-6), 1.0, tolerance=0.001)
-
-    def kl_by_text(self, samples: Samples) -> list[float]:
-        return [_kl(masses, self.bias).mean().item() for masses in self._green_masses(samples)]
 
     def _green(self, previous: Tensor) -> Tensor:
         """(rows,) to ones and zeros, (rows, vocabulary)."""
@@ -76,17 +91,8 @@ class RedGreen(Baseline):
         green = self._lists(torch.tensor([[previous]]), torch.zeros(1, self.width))[0]
         return np.packbits(green.bool().numpy(), bitorder="little")
 
-    @torch.no_grad()
-    def _green_masses(self, samples: Samples) -> tuple[Tensor, ...]:
-        mask = samples.response_mask
-        hidden = samples.hidden[mask]
-        previous = torch.cat([samples.prompt_ids[:, -1:], samples.response_ids[:, :-1]], 1)[mask]
-        chunks = vocabulary_chunks(len(hidden), hidden.device)
-        masses = [(logprobs_of(self.model, hidden[r]).exp() * self._green(previous[r])).sum(-1) for r in chunks]
-        return torch.cat(masses).split(mask.sum(1).tolist())
 
-
-class SynthID(Baseline):
+class SynthID(SamplingBaseline):
     """SynthID-Text's tournament, judged by the mean of its g-values. Repeated contexts count once."""
 
     LAYERS = 9
@@ -113,12 +119,6 @@ class SynthID(Baseline):
     def _tournament(self) -> SynthIDTextWatermarkLogitsProcessor:
         keys = torch.randint(2**31, (self.LAYERS,), generator=torch.Generator().manual_seed(self.seed)).tolist()
         return SynthIDTextWatermarkLogitsProcessor(self.NGRAM, keys, 2**16, self.seed, 1024, self.model.device)
-
-
-def _kl(green_mass: Tensor, bias: float) -> Tensor:
-    raised = green_mass * torch.tensor(bias).exp()
-    total = raised + 1 - green_mass
-    return bias * raised / total - total.log()
 
 
 def _coin_test(hits: int, trials: int, num_tokens: int, chance: float = 0.5) -> Evidence:

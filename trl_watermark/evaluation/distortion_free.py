@@ -15,14 +15,14 @@ from torch.nn.functional import one_hot
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_watermark.detectors.base import Evidence
-from trl_watermark.evaluation.baselines import Baseline
+from trl_watermark.evaluation.baselines import SamplingBaseline
 from trl_watermark.generation.sampler import Processor
 
 KEY_LENGTH = 256
 SIMULATIONS = 64
 
 
-class KeyedSampler(Baseline):
+class KeyedSampler(SamplingBaseline):
     gap_cost: float
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, seed: int) -> None:

@@ -1,51 +1,75 @@
-"""A watermark as an evaluation sees it: something that writes texts, and something that judges them."""
+"""A watermark as an evaluation sees it: something that writes texts and something that scores them, through a cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
 from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_watermark.data.prompts import Prompt
-from trl_watermark.detectors.base import Evidence
-from trl_watermark.detectors.key import Key
-from trl_watermark.detectors.learned.classifier import ClassifierDetector
-from trl_watermark.detectors.text.cleaning import normalize
-from trl_watermark.evaluation.baselines import Baseline, RedGreen, SynthID
+from trl_watermark.detectors.base import Asked, Evidence
 from trl_watermark.evaluation.cache import CHUNK_TEXTS, Cache
-from trl_watermark.evaluation.distortion_free import ExponentialMinimum, InverseTransform
-from trl_watermark.evaluation.negatives import TrainingNegatives
-from trl_watermark.generation.sampler import Samples, sample_in_batches
-from trl_watermark.models import mean_kl, token_logprobs
+from trl_watermark.evaluation.detection import Scorer
+from trl_watermark.evaluation.quality import kl_by_text
+from trl_watermark.evaluation.rare_words import rare_word_hits
+from trl_watermark.evaluation.tasks import Task, task_outcomes
+from trl_watermark.evaluation.writer import PLAIN, Ids, Sampling, Writer
+from trl_watermark.models import token_logprobs
 
-NAMES = {"kgw": "KGW", "exp": "EXP", "its": "ITS", "synthid": "SynthID-Text", "no-ft": "No-FT"}
-TUNING_TEXTS = 32
 
-type Writer = PreTrainedModel | Baseline
-Judge = Callable[[Sequence[str]], list[Evidence]]
+@dataclass(frozen=True)
+class Author:
+    """A writer that is built only if something is missing from the cache, where `key` names it."""
+
+    key: str
+    writer: Callable[[], Writer]
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    author: Author
+    scorer: Scorer
+    settings: str = ""
+    keeps_the_model: bool = False  # Its accuracy is the starting model's, by construction.
 
 
 @dataclass(frozen=True)
 class Written:
-    """Texts. The first chunk's have their log-perplexity under the starting model, and their KL if it is known."""
+    """Texts. The first chunk's may have their log-perplexity under the starting model, and their KL from it."""
 
     texts: list[str]
     kl: list[float]
     log_perplexity: list[float]
 
 
-@dataclass(frozen=True)
-class Method:
-    name: str
-    written: Written
-    judge: Judge
+@dataclass
+class CachedScorer:
+    cache: Cache
+    key: str
+    scorer: Callable[[], Scorer]
     smallest_p_value: float = 0.0
+    reads_prompts: bool = False
+
+    def evidence(self, texts: Sequence[str]) -> list[Evidence]:
+        return self._cached(f"Judging: {self.key}", texts, lambda chunk: self.scorer().evidence(chunk))
+
+    def evidence_given(self, texts: Sequence[str], prompts: Sequence[Asked]) -> list[Evidence]:
+        def compute(pairs: Sequence[Any]) -> list[Evidence]:
+            return self.scorer().evidence_given([text for text, _ in pairs], [prompt for _, prompt in pairs])
+
+        return self._cached(f"Judging with prompts: {self.key}", list(zip(texts, prompts, strict=True)), compute)
+
+    def _cached(self, description: str, items: Sequence[Any], compute: Callable[..., list[Evidence]]) -> list[Evidence]:
+        rows = self.cache.for_each(
+            description, None, items, lambda chunk: [[e.score, e.p_value, e.num_scored_tokens] for e in compute(chunk)]
+        )
+        return [Evidence(*row) for row in rows]
 
 
 @dataclass
 class Bench:
-    """Writes and judges through the cache."""
+    """Puts writers to work, and keeps what they give."""
 
     cache: Cache
     starting_model: PreTrainedModel
@@ -53,101 +77,55 @@ class Bench:
     num_tokens: int
     full_length: bool = False
 
-    def write(self, name: str, prompts: Sequence[Prompt], writer: Callable[[], Writer]) -> Written:
-        """`writer` is called only if something is missing from the cache."""
-        made, ids = cache(writer), [prompt.ids for prompt in prompts]
-        first, description = ids[:CHUNK_TEXTS], f"Writing: {name}"
-        written = Written(**self.cache.get(description, [first, self.num_tokens], lambda: self._costed(made(), first)))
-        rest = self.cache.for_each(
-            f"Writing more: {name}", self.num_tokens, ids[CHUNK_TEXTS:], lambda chunk: self.texts(made(), chunk)
+    def scorer(self, key: str, scorer: Scorer) -> CachedScorer:
+        return CachedScorer(self.cache, key, lambda: scorer, scorer.smallest_p_value, scorer.reads_prompts)
+
+    def write(self, author: Author, prompts: Sequence[Prompt], sampling: Sampling) -> Written:
+        """Texts, with what the first of them cost."""
+        key, first = _key(author, sampling), [prompt.ids for prompt in prompts[:CHUNK_TEXTS]]
+        stored = self.cache.get(
+            f"Writing: {key}", [first, self.num_tokens], lambda: vars(self._costed(author.writer(), first, sampling))
         )
-        return replace(written, texts=written.texts + rest)
+        written = Written(**stored)
+        return replace(
+            written, texts=written.texts + self.texts(author, prompts[CHUNK_TEXTS:], sampling, "Writing more")
+        )
 
-    def texts(self, writer: Writer, ids: Sequence[list[int]]) -> list[str]:
-        return [text for samples in self._sample(writer, ids) for text in samples.texts(self.tokenizer)]
+    def texts(
+        self, author: Author, prompts: Sequence[Prompt], sampling: Sampling, purpose: str = "Writing"
+    ) -> list[str]:
+        """Another `purpose` gives other answers to the same prompts."""
+        return self.cache.for_each(
+            f"{purpose}: {_key(author, sampling)}",
+            self.num_tokens,
+            [prompt.ids for prompt in prompts],
+            lambda chunk: author.writer().texts(chunk, self.num_tokens, sampling, may_stop=not self.full_length),
+        )
 
-    def cached(self, name: str, judge: Judge, cleans: bool = True) -> Judge:
-        """A judge that `cleans` its texts isn't asked again about one that an edit left the same after cleaning."""
-        known: dict[str, Any] = {}
+    def rare_word_hits(self, author: Author) -> list[bool]:
+        return self.cache.get(f"Guessing rare words: {author.key}", [], lambda: rare_word_hits(author.writer()))
 
-        def key(text: str) -> str:
-            return normalize(text) if cleans else text
-
-        def compute(texts: Sequence[str]) -> list[Any]:
-            new = [text for text in texts if key(text) not in known]
-            known.update(
-                (key(t), [e.score, e.p_value, e.num_scored_tokens])
-                for t, e in zip(new, judge(new) if new else [], strict=True)
+    def task_outcomes(self, author: Author, tasks: Mapping[str, Task], limit: int | None) -> dict[str, list[float]]:
+        def outcomes(name: str) -> list[float]:
+            return self.cache.get(
+                f"Answering {name!r}: {author.key}",
+                [tasks[name].file_hash, limit],
+                lambda: task_outcomes(author.writer(), {name: tasks[name]}, slice(limit))[name],
             )
-            return [known[key(text)] for text in texts]
 
-        def evidence(texts: Sequence[str]) -> list[Evidence]:
-            rows = self.cache.for_each(f"Judging: {name}", None, texts, compute)
-            known.update(zip(map(key, texts), rows, strict=True))
-            return [Evidence(*row) for row in rows]
+        return {name: outcomes(name) for name in tasks}
 
-        return evidence
-
-    def baseline(self, kind: str, prompts: Sequence[Prompt], kl: float, seed: int) -> Method:
-        """A rival on the starting model. KGW is tuned to cost `kl`, and the others cost none on average."""
-        name = NAMES[kind]
-        if kind == "no-ft":
-            written = self.write(name, prompts, lambda: self.starting_model)
-            classifier = _NoFineTuning(self, prompts)
-            judge = self.cached(f"{name} on {len(prompts)} prompts", lambda texts: classifier.detector.evidence(texts))
-            return Method(name, written, judge, smallest_p_value=1 / (1 + classifier.NUM_NEGATIVES))
-        kinds = {"kgw": RedGreen, "exp": ExponentialMinimum, "its": InverseTransform, "synthid": SynthID}
-        rival: Baseline = kinds[kind](self.starting_model, self.tokenizer, seed)  # type: ignore[abstract]
-
-        ids = [prompt.ids for prompt in prompts[:TUNING_TEXTS]]
-
-        def bias_of(lists: RedGreen) -> float:
-            return lists.bias_for(next(self._sample(self.starting_model, ids)), kl)
-
-        def tuned() -> Baseline:
-            if isinstance(rival, RedGreen):
-                rival.bias = self.cache.get(f"Tuning: {name}", [kl, ids, self.num_tokens], lambda: bias_of(rival))
-            return rival
-
-        label = f"{name} at KL {kl:.3f}" if kind == "kgw" else name
-        return Method(name, self.write(label, prompts, tuned), self.cached(name, rival.evidence))
-
-    def _sample(self, writer: Writer, ids: Sequence[list[int]]) -> Iterator[Samples]:
-        model, processor = (writer.model, writer.new_processor) if isinstance(writer, Baseline) else (writer, None)
-        return sample_in_batches(model, self.tokenizer, ids, self.num_tokens, processor, may_stop=not self.full_length)
-
-    def _costed(self, writer: Writer, ids: Sequence[list[int]]) -> dict[str, Any]:
+    def _costed(self, writer: Writer, ids: Sequence[Ids], sampling: Sampling) -> Written:
         start, written = self.starting_model, Written([], [], [])
-        model = start if isinstance(writer, Baseline) else writer
-        for samples in self._sample(writer, ids):
+        for samples in writer.samples(ids, self.num_tokens, sampling, may_stop=not self.full_length):
             written.texts.extend(samples.texts(self.tokenizer))
-            if isinstance(writer, RedGreen):
-                written.kl.extend(writer.kl_by_text(samples))
-            states = samples.hidden if model is start else samples.states_in(start)
-            for ours, theirs, tokens, mask in zip(
-                samples.hidden, states, samples.response_ids, samples.response_mask, strict=True
-            ):
+            states = samples.hidden if writer.model is start else samples.states_in(start)
+            if writer.model is not start or writer.offsets:
+                written.kl.extend(kl_by_text(writer, samples, start, states))
+            for theirs, tokens, mask in zip(states, samples.response_ids, samples.response_mask, strict=True):
                 written.log_perplexity.append(-token_logprobs(start, theirs[mask], tokens[mask]).mean().item())
-                if model is not start:
-                    written.kl.append(mean_kl(model, ours[mask], start, theirs[mask]))
-        return vars(written)
+        return written
 
 
-@dataclass
-class _NoFineTuning:
-    """The paper's ablation: a classifier trained against human text, for a model that is left as it is."""
-
-    bench: Bench
-    prompts: Sequence[Prompt]
-    NUM_NEGATIVES = 256
-
-    @cached_property
-    def detector(self) -> ClassifierDetector:
-        set_seed(0)  # A resumed evaluation must get the classifier whose scores it has kept.
-        model, tokenizer, count = self.bench.starting_model, self.bench.tokenizer, self.NUM_NEGATIVES
-        sizes = {"num_negatives": count, "num_calibration_texts": count}
-        detector = ClassifierDetector(model, tokenizer, Key.generate(), negatives=["human"], **sizes)
-        negatives = TrainingNegatives(model, tokenizer, self.prompts, [], ["none"])
-        detector.prepare(negatives)
-        detector.calibrate(negatives)
-        return detector
+def _key(author: Author, sampling: Sampling) -> str:
+    return author.key if sampling == PLAIN else f"{author.key}, {sampling}"

@@ -12,28 +12,36 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import PercentFormatter
 
-from trl_watermark.evaluation.figures import Figure, label, show
-from trl_watermark.evaluation.measure import FPRS, WHOLE_RESPONSES, problems
+from trl_watermark.detectors.base import DEFAULT_FPR
+from trl_watermark.evaluation.detection import WHOLE_RESPONSES, WITH_PROMPT
+from trl_watermark.evaluation.figures import Figure, by_sample, label, remark, show
+from trl_watermark.evaluation.measure import problems
+from trl_watermark.evaluation.report import Report
+from trl_watermark.evaluation.robustness import Result
 from trl_watermark.evaluation.separation import strengths
-from trl_watermark.evaluation.study import Result, Study
+from trl_watermark.evaluation.study import Study
 from trl_watermark.files import replacing
 
 SECTIONS = {
     "detection": "Detection",
     "false_positives": "False positives, by source",
-    "robustness": "Detection after edits to the text or the weights",
+    "robustness": "Detection after attacks on the text or the weights",
     "separation": "Separation",
+    "accuracy": "Accuracy",
     "quality": "Quality and cost",
 }
 SAMPLES_SHOWN = 4
-DETECTED = f"Detected at p ≤ {FPRS[0]}"
+DETECTED = f"Detected at p ≤ {DEFAULT_FPR}"
 
 
-def write_page(study: Study, results: Sequence[Result], path: Path) -> None:
-    tables: dict[str, dict[str, dict[str, Figure]]] = {title: {} for title in SECTIONS.values()}
+def write_page(study: Study, report: Report, results: Sequence[Result], path: Path) -> None:
+    """One set of tables for each sample. The plots and the quoted texts are of the first."""
+    tables: dict[str | None, dict[str, dict[str, dict[str, Figure]]]] = {
+        name: {title: {} for title in SECTIONS.values()} for name in report.samples
+    }
     for result in results:
         for figure in result.figures:
-            tables[SECTIONS[figure.metric]].setdefault(label(figure), {})[result.method.name] = figure
+            tables[figure.sample][SECTIONS[figure.metric]].setdefault(label(figure), {})[result.method.name] = figure
     plots = {
         "ROC against the starting model": _plot(results, _roc, "False positives", "Detected", xscale="log"),
         "By length": _plot(results, _by_length, "Tokens", DETECTED),
@@ -41,19 +49,20 @@ def write_page(study: Study, results: Sequence[Result], path: Path) -> None:
         "Against quality": _plot(results, _by_quality, "Log-perplexity under the starting model", DETECTED),
     }
     ours = results[0]
-    marked = (part[: study.suite.num_unmarked] for part in (study.prompts, ours.method.written.texts, ours.marked))
-    samples = zip(*marked, study.starting.texts, ours.unmarked, strict=True)
+    quoted = zip(study.prompts, ours.written.texts, ours.marked, study.starting.texts, ours.unmarked, strict=False)
     templates = Environment(
         loader=PackageLoader("trl_watermark.evaluation", "."), autoescape=True, undefined=StrictUndefined
     )
     page = templates.get_template("page.html.jinja").render(
         study=study,
+        report=report,
         methods=[result.method.name for result in results],
         problems=problems(ours.figures),
         tables=tables,
         plots=plots,
-        samples=list(samples)[:SAMPLES_SHOWN],
+        quoted=list(quoted)[:SAMPLES_SHOWN],
         show=show,
+        remark=remark,
     )
     with replacing(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
@@ -81,7 +90,7 @@ def _roc(axes: Any, result: Result, color: str) -> None:
 
 
 def _by_length(axes: Any, result: Result, color: str) -> None:
-    points = [(f.num_tokens, f) for f in result.figures if f.num_tokens and f.fpr == FPRS[0]]
+    points = [(f.num_tokens, f) for f in _plotted(result) if f.num_tokens and WITH_PROMPT not in f.name]
     _line(axes, points, result.method.name, color=color)
 
 
@@ -95,12 +104,17 @@ def _by_strength(axes: Any, result: Result, color: str) -> None:
 
 
 def _by_quality(axes: Any, result: Result, color: str) -> None:
-    points = [(fmean(result.method.written.log_perplexity), figure) for figure in _headline(result)]
+    points = [(fmean(result.written.log_perplexity), figure) for figure in _headline(result)]
     _line(axes, points, result.method.name, color=color)
 
 
 def _headline(result: Result) -> list[Figure]:
-    return [figure for figure in result.figures if figure.name == WHOLE_RESPONSES and figure.fpr == FPRS[0]]
+    return [figure for figure in _plotted(result) if figure.name == WHOLE_RESPONSES]
+
+
+def _plotted(result: Result) -> list[Figure]:
+    first_sample = next(iter(by_sample(result.figures).values()))
+    return [f for f in first_sample if f.metric == "detection" and f.fpr == DEFAULT_FPR and f.value is not None]
 
 
 def _line(axes: Any, points: Sequence[tuple[float, Any]], name: str, **style: Any) -> None:

@@ -1,50 +1,33 @@
 """The evaluation itself: each method under each condition, as figures and as the data behind the plots."""
 
-import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cache
-from itertools import cycle, islice
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean, pstdev
+from typing import Any
 
-import torch
-from transformers import PreTrainedModel
-
-from trl_watermark.attacks.paraphrase import meaning_kept, wording_kept
-from trl_watermark.attacks.text import Editor, TextAttack
-from trl_watermark.attacks.weights import WeightAttack
+from trl_watermark.attacks.parts import RestoreAttack
 from trl_watermark.data.corpus import corpus_passages
-from trl_watermark.data.prompts import Prompt, encode_prompts
-from trl_watermark.data.readers import read_source, read_texts
-from trl_watermark.detectors.base import BUILT_IN_KINDS, Detector, Evidence
-from trl_watermark.errors import WatermarkError
-from trl_watermark.evaluation import measure
-from trl_watermark.evaluation.cache import Cache
-from trl_watermark.evaluation.figures import Figure, mean, share
-from trl_watermark.evaluation.methods import Bench, Method, Written
+from trl_watermark.data.prompts import Prompt
+from trl_watermark.detectors.base import Detector
+from trl_watermark.evaluation import detection, materials, measure, quality, tuning
+from trl_watermark.evaluation.cache import CHUNK_TEXTS, Cache
+from trl_watermark.evaluation.figures import NOT_NEGATIVE, SHARE, Figure, Sample, accuracy_change, change, mean, tagged
+from trl_watermark.evaluation.methods import Author, Bench, Method
+from trl_watermark.evaluation.names import HUMAN, OTHER_MODEL, OURS, STARTING_MODEL, model_name, numbered, source_names
+from trl_watermark.evaluation.rare_words import RARE_WORDS
 from trl_watermark.evaluation.report import Report, weight_hashes
+from trl_watermark.evaluation.rivals import TUNING_TEXTS, Rivals
+from trl_watermark.evaluation.robustness import Attacker, Result
 from trl_watermark.evaluation.separation import separation
 from trl_watermark.evaluation.subject import Subject
 from trl_watermark.evaluation.suite import Suite
-from trl_watermark.generation.sampler import Samples
-from trl_watermark.models import context_length, load_causal_lm
+from trl_watermark.evaluation.tasks import load_tasks, task_changes
+from trl_watermark.evaluation.writer import PLAIN, SAMPLINGS, Sampling, Writer
+from trl_watermark.models import context_length, load_causal_lm, load_config
 
-OURS = "this model"
-# A rewrite counts as a paraphrase if it is neither a ruin nor a copy.
-LEAST_MEANING, MOST_WORDING = 0.7, 0.7
-ROWS_READ = 20_000
-
-
-@dataclass
-class Result:
-    """One method's figures, with what the page plots."""
-
-    method: Method
-    figures: list[Figure] = field(default_factory=list)
-    marked: list[Evidence] = field(default_factory=list)
-    unmarked: list[Evidence] = field(default_factory=list)
-    by_strength: dict[str, list[tuple[float, Figure]]] = field(default_factory=dict)
+ACCURACY = "evaluation, accuracy"
+FINETUNE_TEXTS = 2000
 
 
 class Study:
@@ -52,19 +35,22 @@ class Study:
 
     def __init__(self, subject: Subject, suite: Suite, cache_folder: Path) -> None:
         self.subject, self.suite = subject, suite
-        self.text_attacks, self.weight_attacks = suite.text_attacks(), suite.weight_attacks()
+        self.samplings = [SAMPLINGS[name] for name in dict.fromkeys(suite.samplings)]
+        self.text_attacks, weight_attacks = suite.text_attacks(), suite.weight_attacks()
+        self.tasks = load_tasks(suite.tasks)
+        if suite.judge:
+            load_config(suite.judge)
         self.model, self.tokenizer = load_causal_lm(subject.model)
         self.prompts = self._prompts(suite.prompts)
-        self.domains = {Path(source).name: self._prompts(source) for source in suite.domains}
-        self.negatives = {
-            "human speeches": corpus_passages("held_out", suite.num_unmarked, max(1, suite.tokens * 5 // 6))
-        }
-        self.negatives |= {
-            Path(source).name: self._openings(_some(source, suite.num_unmarked), suite.tokens)
-            for source in suite.negatives
+        self.domains = {name: self._prompts(source) for name, source in source_names(suite.domains).items()}
+        self.negatives = {HUMAN: measure.human_texts(suite.num_unmarked, suite.tokens)} | {
+            name: materials.cut(materials.some_texts(source, suite.num_unmarked), self.tokenizer, suite.tokens)
+            for name, source in source_names(suite.negatives).items()
         }
         self.documents = (
-            _some(suite.finetune_texts, 2000) if suite.finetune_texts else corpus_passages("train", 2000, 128)
+            materials.some_texts(suite.finetune_texts, FINETUNE_TEXTS)
+            if suite.finetune_texts
+            else corpus_passages("train", FINETUNE_TEXTS, 128)
         )
 
         self.detector = Detector.from_pretrained(subject.detector, dtype=None)
@@ -73,182 +59,181 @@ class Study:
         self.cache = Cache(cache_folder, [*scope, "full length"] if suite.full_length else scope)
         starting_model = subject.load_starting_model(self.detector)
         self.bench = Bench(self.cache, starting_model, self.tokenizer, suite.tokens, suite.full_length)
-        self.editor = Editor(corpus_passages("train", 2000, 64), random.Random())
+        self.starting_author = Author(STARTING_MODEL, partial(Writer, starting_model, self.tokenizer))
+        self.weight_attacks = [
+            each
+            for attack in weight_attacks
+            for each in (attack.expanded(self.model, starting_model) if isinstance(attack, RestoreAttack) else [attack])
+        ]
 
     def run(self) -> tuple[Report, list[Result]]:
-        bench = self.bench
-        written = bench.write(OURS, self.prompts, lambda: self.model)
-        judge = bench.cached(OURS, self.detector.evidence, cleans=self.detector.kind in BUILT_IN_KINDS)
-        ours = Method(OURS, written, judge, self.detector.smallest_p_value)
-        unmarked_prompts = self.prompts[: self.suite.num_unmarked]
-        self.starting = self._unmarked(self.prompts)
-        self.negatives = {"starting model": self.starting.texts} | self.negatives
-        for name in self.suite.other_models:
-            inputs = [name, [prompt.text for prompt in unmarked_prompts], self.suite.tokens]
-            self.negatives |= self.cache.get(
-                "Writing: another model",
-                inputs,
-                lambda: measure.other_model_texts(name, unmarked_prompts, self.suite.tokens),  # noqa: B023
-            )
+        bench, first = self.bench, self.samplings[0]
+        prompts = self._distinct_if_greedy(self.prompts, first)
+        self.starting = bench.write(self.starting_author, prompts[: self.suite.num_unmarked], first)
+        self.other_models = self._other_models()
+        attacker = Attacker(bench, self.model, prompts, first, self.starting.texts, self.documents, self.subject.reward)
+
+        author = Author(OURS, partial(Writer, self.model, self.tokenizer))
+        ours = self._measure(Method(OURS, author, bench.scorer(OURS, self.detector)), attacker)
+        ours.figures += tagged(self._only_ours(ours, attacker), sample=_sample_name(first))
         seed = int(self.detector.id[:7], 16)  # So that nobody chooses the rivals' keys.
-        rivals = [bench.baseline(kind, self.prompts, fmean(written.kl), seed) for kind in self.suite.baselines]
-        starting_quality = self._quality("starting model", self.starting)
-        results = [self._measure(method) for method in (ours, *rivals)]
-        for result in results:
-            result.figures += starting_quality
-        results[0].figures += self._only_ours(results[0])
-        baselines = {result.method.name: result.figures for result in results[1:]}
-        return Report(
-            weights=self.weights, detector_id=self.detector.id, figures=results[0].figures, baselines=baselines
-        ), results
+        rivals = Rivals(bench, self.prompts, seed, self.subject.training.total_sharpening, partial(self._harm, ours))
+        others = [self._measure(rivals.method(kind), attacker) for kind in dict.fromkeys(self.suite.baselines)]
+        report = Report(
+            weights=self.weights,
+            detector_id=self.detector.id,
+            samples=self._samples(),
+            figures=ours.figures,
+            baselines={result.method.name: result.figures for result in others},
+            baseline_settings={other.method.name: other.method.settings for other in others if other.method.settings},
+        )
+        return report, [ours, *others]
 
-    def _unmarked(self, prompts: Sequence[Prompt]) -> Written:
-        return self.bench.write("starting model", prompts[: self.suite.num_unmarked], lambda: self.bench.starting_model)
+    def _harm(self, ours: Result) -> tuning.Harm:
+        if self.suite.tune_to == "accuracy":
+            return tuning.lost_accuracy(*map(self.bench.rare_word_hits, (self.starting_author, ours.method.author)))
+        ids = [prompt.ids for prompt in self.prompts[:TUNING_TEXTS]]
+        return tuning.divergence(self.starting_author.writer(), ids, self.suite.tokens, fmean(ours.written.kl))
 
-    def _measure(self, method: Method) -> Result:
-        texts = method.written.texts
-        result = Result(method, marked=method.judge(texts), unmarked=method.judge(self.starting.texts))
-        figures = result.figures
-        figures += measure.rates("detection", measure.WHOLE_RESPONSES, result.marked, method.smallest_p_value)
-        for source, negatives in self.negatives.items():
-            found = method.judge(negatives)
-            figures += measure.rates("false_positives", source, found, method.smallest_p_value)
-            figures += separation(f"against {source}", result.marked, found)
-        for length in self.suite.lengths:
-            openings = measure.openings(texts, self.tokenizer, length)
-            if len(openings) >= measure.MIN_TEXTS:
-                found = method.judge(openings)
-                figures += measure.rates("detection", f"first {length} tokens", found, method.smallest_p_value, length)
-        for attack in self.text_attacks:
-            figures += self._under_attack(result, attack)
-        if method.written.kl:
-            figures.append(mean(measure.KL_NAME, method.written.kl))
-        figures += self._quality(OURS, method.written)
+    def _measure(self, method: Method, attacker: Attacker) -> Result:
+        """All that our mark and its rivals are compared on."""
+        scorer, (first, *further) = method.scorer, self.samplings
+        written = self.bench.write(method.author, attacker.prompts, first)
+        result = Result(method, written, scorer.evidence(written.texts), scorer.evidence(self.starting.texts))
+        figures = self._answers(method, first, attacker.prompts, self.starting.texts, written.texts)
+        figures += separation(f"against {STARTING_MODEL}", result.marked, result.unmarked)
+        for source, texts in (self.negatives | self.other_models).items():
+            found = detection.false_positives(scorer, {source: texts})
+            figures += tagged(found, topic="other_models" if source in self.other_models else None)
+            figures += separation(f"against {source}", result.marked, scorer.evidence(texts))
+        if written.kl:
+            figures.append(mean(quality.KL, written.kl, NOT_NEGATIVE))
+        before = self.starting.log_perplexity
+        figures.append(change("log-perplexity under the starting model", before, written.log_perplexity[: len(before)]))
+        for attack, label in _labelled(self.text_attacks):
+            figures += attacker.on_text(result, attack, label)
+        result.figures = tagged(figures, sample=_sample_name(first))
+
+        for sampling in further:
+            prompts = self._distinct_if_greedy(self.prompts, sampling)
+            theirs = self.bench.texts(self.starting_author, prompts[: self.suite.num_unmarked], sampling)
+            figures = self._answers(
+                method, sampling, prompts, theirs, self.bench.texts(method.author, prompts, sampling)
+            )
+            result.figures += tagged(figures, sample=_sample_name(sampling))
+        result.figures += tagged(self._accuracy(method), sample=ACCURACY)
         return result
 
-    def _quality(self, name: str, written: Written) -> list[Figure]:
-        prompts = self.prompts[: len(written.texts)]
-        return [
-            mean(f"log-perplexity under the starting model, {name}", written.log_perplexity),
-            *measure.quality(name, prompts, written.texts, self.tokenizer, self.subject.reward),
-        ]
+    def _answers(
+        self, method: Method, sampling: Sampling, prompts: Sequence[Prompt], before: list[str], after: list[str]
+    ) -> list[Figure]:
+        """Detection of the answers `after`, and their quality against the starting model's, which may be fewer."""
+        scorer, figures = method.scorer, []
+        for asked in (None, [prompt.content for prompt in prompts])[: 1 + scorer.reads_prompts]:
+            figures += detection.detection(scorer, after, asked)
+            figures += detection.detection_of_openings(scorer, after, self.tokenizer, self.suite.lengths, asked)
+            figures += detection.false_positives(scorer, {STARTING_MODEL: before}, asked and asked[: len(before)])
 
-    def _under_attack(self, result: Result, attack: TextAttack) -> list[Figure]:
-        method, label = result.method, attack.label
-        marked, figures = self._attacked(attack, method.written.texts)
-        ours, theirs = method.judge(marked), method.judge(self._attacked(attack, self.starting.texts)[0])
-        detected = measure.rates("robustness", label, ours, method.smallest_p_value)
-        if detected:
-            result.by_strength.setdefault(attack.kind, []).append((attack.strength, detected[0]))
-        figures += detected + measure.rates(
-            "false_positives", f"starting model, {label}", theirs, method.smallest_p_value
-        )
-        if ours and not attack.is_paraphrase and (before := fmean(found.score for found in result.marked)) > 0:
-            figures.append(mean(f"share of the score kept, {label}", [found.score / before for found in ours]))
-        return figures + separation(label, ours, theirs)[:1]
+        prompts, after = prompts[: len(before)], after[: len(before)]
+        if self.subject.reward is not None:
+            figures.append(quality.reward_change(self.subject.reward, prompts, before, after))
+        if judge := self.suite.judge:
+            judged = change(
+                model_name(quality.JUDGED, judge), *(self._judged(prompts, texts) for texts in (before, after))
+            )
+            figures.append(judged.but(topic="judge"))
+        if not sampling.is_greedy:
+            varieties = []
+            for author, texts in ((self.starting_author, before), (method.author, after)):
+                again = self.bench.texts(author, prompts[:CHUNK_TEXTS], sampling, "Writing second answers")
+                varieties.append(quality.variety(texts[:CHUNK_TEXTS], again, self.tokenizer))
+            figures.append(change(quality.VARIETY, varieties[0], varieties[1], SHARE))
+        return figures + quality.text_changes(before, after, self.tokenizer)
 
-    def _attacked(self, attack: TextAttack, texts: list[str]) -> tuple[list[str], list[Figure]]:
-        """The edited texts. Of a paraphraser's, only the true paraphrases, with figures on how many those are."""
+    def _accuracy(self, method: Method) -> list[Figure]:
+        if method.keeps_the_model:
+            return []
+        authors, bench = (self.starting_author, method.author), self.bench
+        figures = task_changes(*(bench.task_outcomes(author, self.tasks, self.suite.task_items) for author in authors))
+        return [*figures, accuracy_change(RARE_WORDS, *map(bench.rare_word_hits, authors))]
 
-        def compute(chunk: Sequence[str]) -> list[str]:
-            self.editor.rng.seed(random.getrandbits(64))
-            return self.editor(attack, chunk)
+    def _judged(self, prompts: Sequence[Prompt], texts: Sequence[str]) -> list[float | None]:
+        def compute(pairs: Sequence[Any]) -> list[float | None]:
+            return quality.log_perplexities(self._judge, *zip(*pairs, strict=True))
 
-        edited = self.cache.for_each(f"Editing: {attack.label}", [attack.kind, attack.strength], texts, compute)
-        if not attack.is_paraphrase:
-            return edited, []
-        pairs = list(zip(texts, edited, strict=True))
-        meaning = self.cache.for_each("Comparing meanings", None, pairs, meaning_kept)
-        wording = list(map(wording_kept, texts, edited))
-        counts = [m >= LEAST_MEANING and w <= MOST_WORDING for m, w in zip(meaning, wording, strict=True)]
-        return [text for text, is_counted in zip(edited, counts, strict=True) if is_counted], [
-            mean(f"meaning kept, {attack.label}", meaning),
-            mean(f"wording kept, {attack.label}", wording),
-            share(f"share that is neither a copy nor a ruin, {attack.label}", counts),
-        ]
+        pairs = [(prompt.content, text) for prompt, text in zip(prompts, texts, strict=True)]
+        return self.cache.for_each("Asking the judge", self.suite.judge, pairs, compute)
 
-    def _only_ours(self, result: Result) -> list[Figure]:
-        method, figures = result.method, []
-        if self.detector.kind == "keyed":
+    @cached_property
+    def _judge(self) -> Writer:
+        return Writer(*load_causal_lm(str(self.suite.judge)))
+
+    def _only_ours(self, result: Result, attacker: Attacker) -> list[Figure]:
+        scorer, sampling, figures = result.method.scorer, attacker.sampling, []
+        if self.detector.kind == "keyed" and sampling == PLAIN:
             null = [found.score for found in result.unmarked]
-            centre, spread, kl = fmean(null), pstdev(null), fmean(method.written.kl)
+            centre, spread, kl = fmean(null), pstdev(null), max(fmean(result.written.kl), 0)
             limit = fmean((2 * found.num_scored_tokens * kl) ** 0.5 for found in result.marked)
             shares = [(found.score - centre) / (spread * limit or 1) for found in result.marked]
             figures.append(mean("signal, as a share of the limit at this KL", shares))
-        if self.suite.with_prompt:
-            contexts = [
-                prompt.text if isinstance(prompt.content, str) else f"{prompt.text}\n\n" for prompt in self.prompts
+        pairs = {}
+        if self.suite.with_prompt and not scorer.reads_prompts:
+            contexts = [quality.as_opening(prompt.content) for prompt in attacker.prompts]
+            pairs[detection.WITH_PROMPT] = [
+                self.detector.evidence_after(contexts[: len(side.texts)], side.texts)
+                for side in (result.written, self.starting)
             ]
-            ours, theirs = (
-                self.detector.evidence_after(contexts[: len(w.texts)], w.texts) for w in (method.written, self.starting)
-            )
-            figures += measure.rates("detection", "with the prompt", ours, method.smallest_p_value)
-            figures += separation("with the prompt", ours, theirs)
         for name, prompts in self.domains.items():
-            ours = method.judge(self.bench.write(OURS, prompts, lambda: self.model).texts)
-            theirs = method.judge(self._unmarked(prompts).texts)
-            figures += measure.rates("detection", f"prompts from {name}", ours, method.smallest_p_value)
-            figures += separation(f"prompts from {name}", ours, theirs)
-        if self.weight_attacks:
-            figures.append(
-                mean(
-                    "log-perplexity on human text",
-                    self.cache.get("Reading human text", [], lambda: self._loss(self.model)),
-                )
+            prompts = self._distinct_if_greedy(prompts, sampling)
+            sides = ((result.method.author, prompts), (self.starting_author, prompts[: self.suite.num_unmarked]))
+            pairs[f"prompts from {name}"] = [scorer.evidence(self.bench.texts(*side, sampling)) for side in sides]
+        for name, (ours, theirs) in pairs.items():
+            figures += detection.rates("detection", name, ours, scorer.smallest_p_value) + separation(
+                name, ours, theirs
             )
-        return figures + [figure for attack in self.weight_attacks for figure in self._edited_weights(result, attack)]
+        for attack, label in _labelled(self.weight_attacks):
+            figures += attacker.on_weights(result, attack, label)
+        return figures
 
-    def _edited_weights(self, result: Result, attack: WeightAttack) -> list[Figure]:
-        documents = self.documents if attack.kind == "finetune" else []
+    def _other_models(self) -> dict[str, list[str]]:
+        prompts, models = self.prompts[: self.suite.num_unmarked], list(dict.fromkeys(self.suite.other_models))
+        names = numbered((model_name(OTHER_MODEL, model) for model in models), taken=self.negatives)
+        return {
+            name: self.cache.get(
+                "Writing as another model",
+                [model, [prompt.text for prompt in prompts], self.suite.tokens],
+                partial(measure.other_model_texts, model, prompts, self.suite.tokens),
+            )
+            for name, model in zip(names, models, strict=True)
+        }
 
-        @cache
-        def edited() -> PreTrainedModel:
-            tokens = [self.tokenizer.encode(document, verbose=False) for document in documents]
-            with torch.random.fork_rng():
-                torch.manual_seed(0)  # A resumed evaluation must get the model whose texts it has kept.
-                return attack.apply(self.model, self.bench.starting_model, tokens)
-
-        inputs, ids = [attack.strength, self.suite.tokens, documents], [prompt.ids for prompt in self.prompts]
-        texts = self.cache.for_each(
-            f"Writing: {attack.label}", inputs, ids, lambda part: self.bench.texts(edited(), part)
-        )
-        losses = self.cache.get(f"Reading human text: {attack.label}", inputs, lambda: self._loss(edited()))
-        found = result.method.judge(texts)
-        detected = measure.rates("robustness", attack.label, found, result.method.smallest_p_value)
-        damage = mean(f"log-perplexity on human text, {attack.label}", losses)
-        return [*detected, *separation(attack.label, found, result.unmarked)[:1], damage]
-
-    @torch.no_grad()
-    def _loss(self, model: PreTrainedModel) -> list[float]:
-        encoded = self.tokenizer(corpus_passages("held_out", 16, 80)).input_ids
-        samples = Samples.replay(
-            model, [ids[:1] for ids in encoded], [ids[1 : context_length(model)] for ids in encoded]
-        )
-        return (-samples.logprobs.sum(1) / samples.response_mask.sum(1)).tolist()
+    def _samples(self) -> dict[str, Sample]:
+        suite = self.suite
+        prompts = "prompts held out from training" if suite.prompts is None else "prompts that the owner chose"
+        samples = {
+            _sample_name(sampling): sampling.sample(prompts, suite.tokens, suite.full_length)
+            for sampling in self.samplings
+        }
+        return samples | {
+            ACCURACY: Sample(description="The same items were put to the starting model and to this one.")
+        }
 
     def _prompts(self, source: str | None) -> list[Prompt]:
-        room, prompts = context_length(self.model) - self.suite.tokens, list(self.subject.prompts)
+        prompts = self.subject.prompts
         if source is not None:
-            rows = list(islice(read_source(source, text_per_line=True), ROWS_READ))
-            random.Random(0).shuffle(rows)
-            is_chat = not isinstance(prompts[0].content, str)
-            prompts = encode_prompts(rows[: self.suite.texts], self.tokenizer, 2**31, is_chat)
-        fitting = [prompt for prompt in prompts if len(prompt.ids) <= room]
-        if not fitting:
-            raise WatermarkError(f"No prompt leaves room for {self.suite.tokens} tokens in the model's context.")
-        return list(islice(cycle(fitting), self.suite.texts))
+            prompts = materials.read_prompts(source, self.suite.texts, self.tokenizer, like=prompts[0])
+        return materials.fitting_prompts(prompts, self.suite.texts, self.suite.tokens, context_length(self.model))
 
-    def _openings(self, texts: Sequence[str], length: int) -> list[str]:
-        return [
-            self.tokenizer.decode(
-                self.tokenizer.encode(text[: 32 * length], add_special_tokens=False, verbose=False)[:length]
-            )
-            for text in texts
-        ]
+    @staticmethod
+    def _distinct_if_greedy(prompts: list[Prompt], sampling: Sampling) -> list[Prompt]:
+        """A prompt that is reused would give the same text again, which is no further evidence."""
+        return list({tuple(prompt.ids): prompt for prompt in prompts}.values()) if sampling.is_greedy else prompts
 
 
-def _some(source: str, count: int) -> list[str]:
-    texts = [text for text in islice(read_texts(source), ROWS_READ) if text.strip()]
-    if not texts:
-        raise WatermarkError(f"{source} holds no text.")
-    return random.Random(0).sample(texts, min(count, len(texts)))
+def _sample_name(sampling: Sampling) -> str:
+    return f"evaluation, {sampling}"
+
+
+def _labelled(attacks: Sequence[Any]) -> list[tuple[Any, str]]:
+    distinct = list(dict.fromkeys(attacks))
+    return list(zip(distinct, numbered(attack.label for attack in distinct), strict=True))

@@ -1,17 +1,18 @@
 """The detector card: what the public may know about a watermark."""
 
-import math
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
-from trl_watermark.evaluation.figures import Figure
+from trl_watermark.evaluation.figures import Figure, Sample
+from trl_watermark.evaluation.subject import MARK_ONLY, Stage, Training
 from trl_watermark.files import Format
+
+__all__ = ["MARK_ONLY", "DetectorCard", "Stage", "Training"]
 
 CARD_FORMAT = Format("detector-card", 2)
 CARD_NAME = "detector_card.json"
-MARK_ONLY = "mark"
 
 LIMITS = (
     "Whoever holds the starting model's weights can compare the two models, and so read, forge or undo the mark.",
@@ -47,41 +48,6 @@ class Thresholds(BaseModel):
     min_scored_tokens: int = Field(description="A text with fewer is too short to judge.")
 
 
-class Stage(BaseModel):
-    """One round of training or marking. Models and data are named only if they are public."""
-
-    method: str | None = Field(
-        default=None,
-        description=f"What trained the model, such as 'PPO' or 'DPO', or {MARK_ONLY!r} where a finished model was "
-        "marked with no trainer and no reward. Null if it wasn't recorded.",
-    )
-    alpha: float
-    reward_model: str | None
-    dataset: str | None
-    sharpening: float = Field(
-        default=1.0, description="The factor by which this stage scaled the logits, as a lower temperature would."
-    )
-
-
-class Training(Stage):
-    """The last stage, with all that came before it."""
-
-    base_model: str | None = Field(description="The unmarked model that the first stage began with.")
-    stages: list[Stage] = Field(default=[], description="The earlier stages that carried this mark, oldest first.")
-
-    @property
-    def all_stages(self) -> list[Stage]:
-        return [*self.stages, Stage(**self.model_dump(include=set(Stage.model_fields)))]
-
-    @property
-    def total_sharpening(self) -> float:
-        return math.prod(stage.sharpening for stage in self.all_stages)
-
-    def after(self, earlier: "Training") -> Self:
-        """This training, as the continuation of `earlier`."""
-        return self.model_copy(update={"base_model": earlier.base_model, "stages": earlier.all_stages})
-
-
 class DetectorCard(BaseModel):
     """Pairs released weights with a detector, and states what was measured on them."""
 
@@ -92,7 +58,8 @@ class DetectorCard(BaseModel):
     thresholds: Thresholds
     training: Training
     method: str = Field(description="How the figures were measured.")
-    figures: list[Figure]
+    samples: dict[str, Sample] = Field(default={}, description="The sets of texts that the figures name.")
+    figures: list[Figure] = Field(description="The release's own check comes first, then any evaluation's.")
     not_measured: list[str]
     contact: str | None = Field(description="How to get a text checked.")
     limits: list[str]

@@ -10,14 +10,12 @@ from pathlib import Path
 from trl_watermark.detectors import storage
 from trl_watermark.detectors.base import DEFAULT_FPR, MIN_SCORED_TOKENS, Detector
 from trl_watermark.errors import WatermarkError
-from trl_watermark.evaluation import measure
-from trl_watermark.evaluation.figures import Figure
 from trl_watermark.evaluation.report import Report, weight_hashes
 from trl_watermark.evaluation.subject import Subject
 from trl_watermark.files import sha256_file
-from trl_watermark.models import load_causal_lm
 from trl_watermark.release import render
-from trl_watermark.release.card import CARD_NAME, LIMITS, Backbone, DetectorCard, DetectorFacts, Thresholds, Training
+from trl_watermark.release.card import CARD_NAME, LIMITS, Backbone, DetectorCard, DetectorFacts, Thresholds
+from trl_watermark.release.claims import DEFAULT_OTHER_MODEL, claims, release_check
 from trl_watermark.release.inheritance import PROCESSOR_FILES, Inheritance
 from trl_watermark.release.readme import Readme
 
@@ -43,23 +41,12 @@ MODEL_FILES = (
     *PROCESSOR_FILES,
 )
 CARD_FILES = (render.MODEL_CARD_NAME, render.DETECTOR_CARD_NAME, CARD_NAME, render.PLOT_NAME)
-DEFAULT_OTHER_MODEL = "distilbert/distilgpt2"
-# What a card admits to lacking, unless a figure's name contains the word.
-EXPECTED_STUDIES = {
-    "another model": "False positives on other models' text",
-    "paraphras": "Detection after paraphrasing",
-    "quanti": "Detection after the weights are quantised",
-    "fine-tun": "Detection after further fine-tuning",
-    "merg": "Detection after merging with another model",
-}
 
 
 @dataclass(frozen=True)
 class Source(Subject):
-    """A subject, with what its cards say of its training."""
+    """A subject, with the report whose figures its cards take."""
 
-    starting_model_name: str
-    training: Training
     report: Path | None = None
 
 
@@ -96,15 +83,11 @@ def export(
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)
     detector = Detector.from_pretrained(source.detector, dtype=None)
-    reported = _reported_figures(source.report, folder, detector)
-    figures, num_tokens = _measure(source, options, folder, detector)
-    measured = {(figure.metric, figure.name, figure.fpr) for figure in figures}
-    figures += [figure for figure in reported if (figure.metric, figure.name, figure.fpr) not in measured]
-    if found := measure.problems(figures):
-        raise WatermarkError(f"Not released. {' '.join(found)}")
+    evaluation = _evaluation(source.report, folder, detector)
+    size = (options.num_texts, options.num_tokens)
+    check = release_check(source, folder, detector, *size, options.other_model, options.negatives)
 
     pin = storage.read_manifest(source.detector).backbone
-    names = " ".join(figure.name for figure in figures).lower()
     card = DetectorCard(
         name=options.name,
         released_at=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -120,13 +103,7 @@ def export(
             default_fpr=DEFAULT_FPR, lowest_fpr=detector.smallest_p_value, min_scored_tokens=MIN_SCORED_TOKENS
         ),
         training=source.training,
-        method=(
-            f"The released files were reloaded and sampled at temperature 1, for up to {num_tokens} tokens, on prompts "
-            "held out from training. The detector read the decoded text without its prompt. The human speeches are "
-            "State of the Union addresses, from the American Presidency Project."
-        ),
-        figures=figures,
-        not_measured=[study for word, study in EXPECTED_STUDIES.items() if word not in names],
+        **claims(check, evaluation),
         contact=options.contact,
         limits=list(LIMITS),
     )
@@ -137,34 +114,10 @@ def export(
     inherited.readme.with_section(Readme.load(folder / render.MODEL_CARD_NAME)).save(folder / render.MODEL_CARD_NAME)
 
 
-def _measure(source: Source, options: CardOptions, folder: Path, detector: Detector) -> tuple[list[Figure], int]:
-    logger.info("Measuring the exported model on %d texts", options.num_texts)
-    model, tokenizer = load_causal_lm(folder)
-    starting = source.load_starting_model(detector)
-    comparison = measure.compare(model, starting, tokenizer, source.prompts, options.num_texts, options.num_tokens)
-    figures = measure.basic_figures(comparison, detector, tokenizer, source.reward)
-    if not measure.problems(figures):
-        figures += measure.detection_by_length(comparison, detector, tokenizer)
-        figures += measure.robustness(comparison, detector)
-        negatives = {**_other_model_texts(options.other_model, comparison), **options.negatives}
-        figures += measure.false_positives(negatives, detector)
-    return figures, comparison.num_tokens
-
-
-def _other_model_texts(name: str, comparison: measure.Comparison) -> dict[str, list[str]]:
-    try:
-        return measure.other_model_texts(name, comparison.prompts, comparison.num_tokens)
-    except WatermarkError as error:
-        if name != DEFAULT_OTHER_MODEL:
-            raise
-        logger.warning("The card will say that other models' text was not measured. %s", error)
-        return {}
-
-
-def _reported_figures(path: Path | None, folder: Path, detector: Detector) -> list[Figure]:
+def _evaluation(path: Path | None, folder: Path, detector: Detector) -> Report | None:
     if path is None:
-        return []
+        return None
     report = Report.load(path)
     if report.weights != weight_hashes(folder) or report.detector_id != detector.id:
         raise WatermarkError(f"{path} was measured on other weights or with another detector.")
-    return report.figures
+    return report
