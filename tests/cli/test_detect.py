@@ -68,3 +68,15 @@ def test_each_text_reaches_the_detector_with_its_prompt(run, tmp_path, monkeypat
     monkeypatch.setattr(Panel, "detect", detect)
     assert trlwm("detect", run, tmp_path / "t.json", "--prompt", "flag") == 0
     assert asked == [("a", "own"), ("b", [question]), ("c", "flag")]
+
+
+def test_device_and_dtype(run, marked, capsys):
+    def score(*flags):
+        assert trlwm("detect", run, "--text", marked[0], "--json", *flags) == 0
+        return json.loads(capsys.readouterr().out)["score"]
+
+    exact, narrow = score(), score("--device", "cpu", "--dtype", "bfloat16")
+    assert narrow != exact and narrow == pytest.approx(exact, rel=0.05)
+    for device in ("gpu", "cuda:99"):
+        assert trlwm("detect", run, "--text", "we", "--device", device) == 1
+        assert f"--device {device} can't be used here" in capsys.readouterr().err

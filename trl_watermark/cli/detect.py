@@ -1,6 +1,7 @@
 """Judge whether texts, or a suspect model, came from a watermarked model."""
 
 __lazy_modules__ = [
+    "torch",
     "trl_watermark.cli.verdicts",
     "trl_watermark.data.entries",
     "trl_watermark.detectors.panel",
@@ -11,15 +12,16 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import chain
-from typing import Annotated
+from typing import Annotated, Literal
 
+import torch
 from typer import Argument, Exit
 
 from trl_watermark.cli.flags import Also, DetectorArgument, Fpr, exclusive, panel
 from trl_watermark.cli.verdicts import CsvOutput, JsonOutput, PlainOutput, say
 from trl_watermark.data.entries import Entry, Sources
 from trl_watermark.detectors.panel import Panel
-from trl_watermark.errors import WatermarkError
+from trl_watermark.errors import WatermarkError, first_line
 from trl_watermark.evaluation.measure import sample_suspect
 
 EXAMPLES = (
@@ -30,7 +32,7 @@ EXAMPLES = (
 )
 TEXTS_PER_BATCH, CHARACTERS_PER_BATCH = 256, 2**20
 
-reading, verdict, printing = panel("What to judge"), panel("The verdict"), panel("Output")
+reading, verdict, running, printing = map(panel, ("What to judge", "The verdict", "Hardware", "Output"))
 
 
 def run(
@@ -57,6 +59,13 @@ def run(
     pool: Annotated[
         bool, verdict("--pool", help="Give one verdict on all the texts, as coming from one model.")
     ] = False,
+    device: Annotated[
+        str | None, running(metavar="NAME", help="Such as cpu, cuda:1 or mps. By default a GPU, if there is one.")
+    ] = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "auto"],
+        running(help="float32 scores the same on any machine. auto takes bfloat16 where that is faster."),
+    ] = "float32",
     as_json: Annotated[bool, printing("--json", help="Print one JSON object for each text.")] = False,
     as_csv: Annotated[bool, printing("--csv", help="Print a CSV row for each text, with its other columns.")] = False,
 ) -> None:
@@ -75,7 +84,7 @@ def run(
         raise WatermarkError("None of the files could be read.")
     entries = chain([first] if first else [], entries)
 
-    judges = Panel.from_pretrained([detector, *(also or [])])
+    judges = _load([detector, *(also or [])], dtype, device)
     with closing(CsvOutput() if as_csv else JsonOutput() if as_json else PlainOutput(bool(also))) as output:
         if pool or model:
             texts = sample_suspect(model, samples) if model else [entry.text for entry in entries]
@@ -89,6 +98,14 @@ def run(
         say(f"{len(sources.failed) + len(sources.skipped):,} of {sources.num_files:,} files could not be read.")
     if sources.failed:
         raise Exit(1)
+
+
+def _load(detectors: list[str], dtype: str, device: str | None) -> Panel:
+    try:
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:  # By the kind of device that is missing.
+        raise WatermarkError(f"--device {device} can't be used here: {first_line(error)}") from None
+    return Panel.from_pretrained(detectors, None if dtype == "auto" else getattr(torch, dtype), device)
 
 
 def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:

@@ -67,8 +67,10 @@ class PlainOutput(Output):
         chance = f"p = {result.p_value:.2g}" if result.p_value > 1e-300 else "p < 1e-300"
         evidence = f"{chance}, score {result.score:.1f}, {result.num_scored_tokens} tokens"
         by = f" by detector {result.detector_id}" if self.names_detector else ""
+        copy = "" if copy_of is None else f", a near-copy of {copy_of}"
+        unplaced = "" if result.passages else "; the evidence doesn't say which part"
         verdict = {
-            "watermarked": f"WATERMARKED ({evidence}){by}" + ("" if copy_of is None else f", a near-copy of {copy_of}"),
+            "watermarked": f"WATERMARKED ({evidence}){by}{copy}{unplaced}",
             "not_detected": f"no watermark found ({evidence})",
             "too_short": f"too short to judge ({result.num_scored_tokens} tokens, not counting repeats)",
         }[result.verdict]
