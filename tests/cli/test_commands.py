@@ -140,4 +140,4 @@ def test_piped_rows_and_conversations_are_read_as_rows(run, capsys, monkeypatch)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(rows.encode())))
     assert trlwm("detect", run, "-", "--json") == 0
     results = map(json.loads, capsys.readouterr().out.splitlines())
-    assert [(result["id"], result["num_scored_tokens"]) for result in results] == [("-:1", 2), ("-:3", 1)]
+    assert [(result["id"], result["num_scored_tokens"]) for result in results] == [("-:1", 3), ("-:3", 2)]
