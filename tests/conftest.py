@@ -1,25 +1,21 @@
 """Tiny models with random weights, on a vocabulary of real words."""
 
 import os
-import re
-from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 import torch
+from families import common_words, word_tokenizer
 from hypothesis import settings
 from tiny import small_trainer, texts_of, trlwm
-from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
     BertConfig,
     BertForSequenceClassification,
     LlamaConfig,
-    PreTrainedTokenizerFast,
 )
 
 from trl_watermark import Detector
-from trl_watermark.data.corpus import corpus_passages
 from trl_watermark.detectors.key import Key
 
 # The tests run in two processes, and those that they start must round as they do.
@@ -30,17 +26,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def word_tokenizer(words):
-    vocabulary = {word: index for index, word in enumerate(["<end>", "unknown", *words])}
-    backend = Tokenizer(models.WordLevel(vocabulary, unk_token="unknown"))
-    backend.pre_tokenizer = pre_tokenizers.Whitespace()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", pad_token="<end>")
-
-
 @pytest.fixture(scope="session")
 def words():
-    counts = Counter(re.findall(r"[A-Za-z]+", " ".join(corpus_passages("train", 1000, 64))))
-    return [word for word, _ in counts.most_common(600) if word != "unknown"][:510]
+    return common_words()
 
 
 @pytest.fixture(scope="session")

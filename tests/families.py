@@ -1,7 +1,19 @@
 """Small models of the families that people publish, built from their configs with random weights."""
 
+import re
+from collections import Counter
+
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Qwen3_5Tokenizer
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+    Qwen3_5Tokenizer,
+)
+
+from trl_watermark.data.corpus import corpus_passages
 
 VOCABULARY = 512
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -79,6 +91,18 @@ def text_settings(family, width, depth):
         "eos_token_id": 0,
         "pad_token_id": None,
     }
+
+
+def common_words():
+    counts = Counter(re.findall(r"[A-Za-z]+", " ".join(corpus_passages("train", 1000, 64))))
+    return [word for word, _ in counts.most_common(600) if word != "unknown"][:510]
+
+
+def word_tokenizer(words):
+    vocabulary = {word: index for index, word in enumerate(["<end>", "unknown", *words])}
+    backend = Tokenizer(models.WordLevel(vocabulary, unk_token="unknown"))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", pad_token="<end>")
 
 
 def tokenizer_for(family, tokenizer):

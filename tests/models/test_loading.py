@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from trl_watermark import WatermarkError
 from trl_watermark.detectors import storage
 from trl_watermark.detectors.key import Key
-from trl_watermark.models import fingerprint, load_causal_lm, load_tokenizer, standard_tokenizer
+from trl_watermark.models import copy_processor_files, fingerprint, load_causal_lm, load_tokenizer, standard_tokenizer
 
 COMMIT = "c" * 40
 
@@ -73,9 +73,12 @@ def test_weights_that_changed_after_loading_are_copied_and_not_pinned(on_hub, to
     assert pin.hub_id is None and torch.equal(backbone.lm_head.weight, model.lm_head.weight)
 
 
-def test_a_multimodal_model_keeps_its_image_encoder(on_hub):
-    stored = build("Qwen 3.5 with vision")
-    assert load_causal_lm(on_hub(stored), device="auto")[0].num_parameters() == stored.num_parameters()
+def test_a_multimodal_model_keeps_its_image_encoder_and_processor(on_hub, tmp_path):
+    name = on_hub(stored := build("Qwen 3.5 with vision"))
+    (tmp_path / f"cache/models--owner--model/snapshots/{COMMIT}/preprocessor_config.json").write_text("{}")
+    model, _ = load_causal_lm(name, device="auto")
+    copy_processor_files(model, tmp_path)
+    assert model.num_parameters() == stored.num_parameters() and (tmp_path / "preprocessor_config.json").exists()
 
 
 def test_what_is_no_whole_decoder_is_refused(reward_model, tmp_path):

@@ -10,7 +10,10 @@ from trl_watermark.models.batches import (
 )
 from trl_watermark.models.head import Head, decoder_of, head_of, last_hidden_states, logits_of, require_supported_head
 from trl_watermark.models.loading import (
+    PROCESSOR_FILES,
     cached_revision,
+    companion_files,
+    copy_processor_files,
     default_device,
     fingerprint,
     frozen_copy,
@@ -30,9 +33,12 @@ from trl_watermark.models.loading import (
 from trl_watermark.models.probabilities import kl_divergence, logprobs_of, mean_kl, solve_strength, token_logprobs
 
 __all__ = [
+    "PROCESSOR_FILES",
     "Head",
     "cached_revision",
+    "companion_files",
     "context_length",
+    "copy_processor_files",
     "decoder_of",
     "default_device",
     "fingerprint",

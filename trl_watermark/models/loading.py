@@ -4,6 +4,9 @@ import copy
 import hashlib
 import json
 import re
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -31,6 +34,8 @@ from trl_watermark.errors import WatermarkError, loading
 
 type Loaded = tuple[PreTrainedModel, PreTrainedTokenizerBase]
 
+# A multimodal model can't read images or sound without these.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # By Hub id, revision and class. It spares `published_fingerprint` a second copy of what was loaded here.
 _PUBLISHED: dict[tuple[str, str | None, type], str] = {}
 
@@ -56,6 +61,24 @@ def local_copy(source: str | Path, patterns: list[str] | None = None) -> Path:
         raise WatermarkError(f"{source} doesn't exist.")
     with loading(source):
         return Path(snapshot_download(source, allow_patterns=patterns))
+
+
+def companion_files(name: str, patterns: Sequence[str]) -> Path:
+    """A folder with those of a model's files that match, which loading it may not have downloaded."""
+    if name and Path(name).is_dir():
+        return Path(name)
+    with loading(name):
+        return Path(snapshot_download(name, revision=cached_revision(name), allow_patterns=list(patterns)))
+
+
+def copy_processor_files(model: PreTrainedModel, folder: str | Path) -> None:
+    """Complete a saved multimodal model from where it was loaded, if that can still be read."""
+    with suppress(WatermarkError):
+        if is_multimodal(model.config):
+            source = companion_files(model.name_or_path, PROCESSOR_FILES)
+            for name in PROCESSOR_FILES:
+                if (source / name).exists() and not Path(folder, name).exists():
+                    shutil.copyfile(source / name, Path(folder, name))
 
 
 def load_config(name: str | Path, revision: str | None = None) -> PreTrainedConfig:

@@ -13,10 +13,11 @@ from trl_watermark.errors import WatermarkError
 from trl_watermark.evaluation.report import Report, weight_hashes
 from trl_watermark.evaluation.subject import Subject
 from trl_watermark.files import sha256_file
+from trl_watermark.models import PROCESSOR_FILES
 from trl_watermark.release import render
 from trl_watermark.release.card import CARD_NAME, LIMITS, Backbone, DetectorCard, DetectorFacts, Thresholds
 from trl_watermark.release.claims import DEFAULT_OTHER_MODEL, claims, release_check
-from trl_watermark.release.inheritance import PROCESSOR_FILES, Inheritance
+from trl_watermark.release.inheritance import Inheritance
 from trl_watermark.release.readme import Readme
 
 logger = logging.getLogger(__name__)

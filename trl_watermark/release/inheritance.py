@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
-from trl_watermark.errors import WatermarkError, loading
-from trl_watermark.models import cached_revision
+from trl_watermark.errors import WatermarkError
+from trl_watermark.models import PROCESSOR_FILES, companion_files
 from trl_watermark.release.readme import Readme
 
 logger = logging.getLogger(__name__)
@@ -20,8 +18,6 @@ LEGAL_FILES = tuple(
     for stem in (word.upper(), word.title(), word)
     for ending in ("", ".txt", ".md", "-*")
 )
-# A multimodal model can't read images or sound without these.
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 CLASH_PREFIX = "STARTING_MODEL_"
 PUBLISHERS_FILES = (README, *LEGAL_FILES, f"{CLASH_PREFIX}*")
 
@@ -55,14 +51,8 @@ def _matching(folder: Path | None, patterns: tuple[str, ...]) -> dict[str, Path]
 
 
 def _starting_files(name: str) -> Path | None:
-    if name and Path(name).is_dir():
-        return Path(name)
-    if not name:
-        return None
     try:
-        with loading(name):
-            patterns = [README, *LEGAL_FILES, *PROCESSOR_FILES]
-            return Path(snapshot_download(name, revision=cached_revision(name), allow_patterns=patterns))
+        return companion_files(name, [README, *LEGAL_FILES, *PROCESSOR_FILES]) if name else None
     except WatermarkError as error:
         logger.warning("The release will lack the starting model's LICENSE and NOTICE, if it has any. %s", error)
         return None

@@ -5,10 +5,10 @@ from pathlib import Path
 from trl_watermark.detectors import storage
 from trl_watermark.errors import WatermarkError
 from trl_watermark.files import sha256_file
+from trl_watermark.models import PROCESSOR_FILES
 from trl_watermark.release.card import CARD_NAME, DetectorCard
 from trl_watermark.release.export import MODEL_FILES
 from trl_watermark.release.hub import STALE_SUFFIXES
-from trl_watermark.release.inheritance import PROCESSOR_FILES
 
 
 def verify(model: Path, detector: Path | None) -> DetectorCard:
