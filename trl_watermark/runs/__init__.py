@@ -1,1 +1,1 @@
-"""A run's folder, its recipe and its stages: what `trlwm align` and `trlwm reward` do."""
+"""A run's folder and settings, and what `trlwm mark`, `align` and `reward` do."""

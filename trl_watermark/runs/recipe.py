@@ -83,7 +83,7 @@ class MarkRecipe(RunSettings):
     )
     key_file: str | None = Field(None, description="A key to reuse, created if it is missing. By default, a new key.")
     detector_settings: dict[str, Any] = Field({}, description="Settings of the keyed detector.")
-    device: str | None = Field(None, description="Such as `cpu` or `cuda:1`. By default, a GPU if there is one.")
+    device: str | None = Field(None, description="`cpu`, `cuda:1` and so on, or `auto` for all GPUs. By default, a GPU if there is one.")
     dtype: Literal["float32", "bfloat16"] | None = Field(
         None, description="The type to compute in. By default bfloat16, if the weights are and the hardware has it."
     )
@@ -95,7 +95,7 @@ class MarkRecipe(RunSettings):
         recipe = validated(cls, _with_absolute_paths((read_yaml(file, "recipes") if file else {}) | flags))
         if recipe.alpha == 1:
             raise WatermarkError("An alpha of 1 leaves no watermark. Choose a lower one.")
-        if recipe.device is not None:
+        if recipe.device is not None and recipe.device != "auto":
             _require_device(recipe.device)
         return recipe
 
