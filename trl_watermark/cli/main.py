@@ -8,13 +8,13 @@ from typing import Any
 
 from typer import Exit, Typer
 
-from trl_watermark.cli import align, detect, evaluate, release, reward, serve, verify
+from trl_watermark.cli import align, detect, evaluate, mark, release, reward, serve, verify
 from trl_watermark.cli.help import GroupedCommands, GroupedFlags, examples
 from trl_watermark.cli.terminal import own_messages_only
 from trl_watermark.errors import WatermarkError, printable
 
 GROUPS = {
-    "Make a watermarked model": {"align": align, "reward": reward},
+    "Make a watermarked model": {"mark": mark, "align": align, "reward": reward},
     "Measure and publish it": {"evaluate": evaluate, "release": release, "verify": verify},
     "Check texts": {"detect": detect, "serve": serve},
 }

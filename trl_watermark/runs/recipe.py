@@ -83,7 +83,9 @@ class MarkRecipe(RunSettings):
     )
     key_file: str | None = Field(None, description="A key to reuse, created if it is missing. By default, a new key.")
     detector_settings: dict[str, Any] = Field({}, description="Settings of the keyed detector.")
-    device: str | None = Field(None, description="`cpu`, `cuda:1` and so on, or `auto` for all GPUs. By default, a GPU if there is one.")
+    device: str | None = Field(
+        None, description="`cpu`, `cuda:1` and so on, or `auto` for all GPUs. By default, a GPU if there is one."
+    )
     dtype: Literal["float32", "bfloat16"] | None = Field(
         None, description="The type to compute in. By default bfloat16, if the weights are and the hardware has it."
     )
