@@ -12,9 +12,10 @@ from transformers import AutoModelForCausalLM
 
 from trl_watermark import Detector
 from trl_watermark.detectors.key import Key
-from trl_watermark.evaluation.measure import KL_NAME
+from trl_watermark.evaluation.quality import KL
 from trl_watermark.evaluation.report import Report
-from trl_watermark.release.card import MARK_ONLY, DetectorCard
+from trl_watermark.evaluation.subject import MARK_ONLY
+from trl_watermark.release.card import DetectorCard
 from trl_watermark.runs import mark as job
 from trl_watermark.runs.folder import Run
 from trl_watermark.runs.opening import source_of
@@ -57,7 +58,7 @@ def released(marked, base_model):
 
 
 def kl(run):
-    return next(figure.value for figure in Report.load(run / "report.json").figures if figure.name == KL_NAME)
+    return next(figure.value for figure in Report.load(run / "report.json").figures if figure.name == KL)
 
 
 def test_the_saved_model_is_marked_and_its_key_apart(marked, base_model):
@@ -66,6 +67,7 @@ def test_the_saved_model_is_marked_and_its_key_apart(marked, base_model):
     assert abs(mean_score(detector, texts_of(base_model, 16))) < 1.5
     assert (marked / "detector").stat().st_mode & 0o077 == 0
     assert not any(TEST_KEY.secret.hex().encode() in path.read_bytes() for path in (marked / "model").iterdir())
+    assert "p ≤ 0.001" in next(line for line in (marked.parent / "out.txt").read_text().splitlines() if "p ≤" in line)
 
 
 def test_the_check_compares_the_files_with_the_start_in_one_copy_of_the_unchanged_weights(marked, base_model, checked):

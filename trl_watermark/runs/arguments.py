@@ -1,6 +1,7 @@
 """A recipe as the trainer's arguments."""
 
 import dataclasses
+import re
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from transformers import PreTrainedModel
 
 from trl_watermark.detectors.key import require_outside
 from trl_watermark.errors import WatermarkError, first_line
-from trl_watermark.models import has_fast_bf16
+from trl_watermark.models import decoder_of, has_fast_bf16, is_multimodal
 from trl_watermark.runs.folder import Run
 from trl_watermark.runs.recipe import Recipe
 from trl_watermark.training.config import WatermarkConfig, WatermarkPPOConfig
@@ -50,7 +51,13 @@ def lora_config(recipe: Recipe, model: PreTrainedModel) -> LoraConfig | None:
     if not recipe.lora_rank:
         return None
     num_frozen = int(model.config.get_text_config().num_hidden_layers * (1 - recipe.lora_depth))
-    frozen = rf".*\.(?:layers|h|blocks)\.(?:{'|'.join(map(str, range(num_frozen)))})\..*" if num_frozen else None
+    decoder = next(name for name, module in model.named_modules() if module is decoder_of(model))
+    left_out = [r".*\.(?:mamba|mixer)\.out_proj"]  # Mamba's kernels read this weight directly, so PEFT refuses it.
+    if num_frozen:
+        left_out.append(rf".*\.(?:layers|h|blocks)\.(?:{'|'.join(map(str, range(num_frozen)))})\..*")
+    if is_multimodal(model.config):
+        left_out.append(rf"(?!{re.escape(decoder)}\.).*")
+    frozen = "|".join(left_out)
     rank, is_transposed = recipe.lora_rank, any(type(layer).__name__ == "Conv1D" for layer in model.modules())
     return LoraConfig(
         r=rank, lora_alpha=rank, target_modules="all-linear", exclude_modules=frozen, fan_in_fan_out=is_transposed

@@ -16,7 +16,9 @@ from trl_watermark.detectors.keyed.detector import KeyedDetector
 from trl_watermark.errors import WatermarkError
 from trl_watermark.evaluation.negatives import TrainingNegatives
 from trl_watermark.evaluation.report import Report
+from trl_watermark.evaluation.subject import MARK_ONLY, Training
 from trl_watermark.files import replacing
+from trl_watermark.marking.anatomy import require_markable
 from trl_watermark.marking.fit import fit_mark
 from trl_watermark.marking.strength import Strength
 from trl_watermark.marking.weights import MarkWeights
@@ -27,10 +29,8 @@ from trl_watermark.models import (
     is_quantized,
     load_causal_lm,
     load_config,
-    require_supported_head,
     vocabulary_fingerprint,
 )
-from trl_watermark.release.card import MARK_ONLY, Training
 from trl_watermark.runs.check import closing_check
 from trl_watermark.runs.folder import Run
 from trl_watermark.runs.opening import source_of
@@ -71,7 +71,7 @@ def _fit_and_save(run: Run, recipe: MarkRecipe, on_step: Callable[[int, int], No
     model, tokenizer = _load(recipe.model, recipe)
     if is_quantized(model):
         raise WatermarkError(f"{recipe.model} is quantised. Mark the model that it was made from, then quantise that.")
-    require_supported_head(model)
+    require_markable(model)
     is_chat = tokenizer.chat_template is not None if recipe.chat is None else recipe.chat
     prompts, held_out = load_prompts(run, recipe, tokenizer, is_chat, context_length(model) - recipe.check_tokens)
 
@@ -142,8 +142,7 @@ def _load_detector(
 ) -> Detector:
     """The model `at_hand` becomes its backbone if their fingerprints match."""
     backbones = {(fingerprint(at_hand), vocabulary_fingerprint(tokenizer)): (at_hand, tokenizer)}
-    storage.load_backbone(folder, storage.read_manifest(folder).backbone, None, backbones, device)
-    return Detector.from_pretrained(folder, dtype=None, backbones=backbones)
+    return Detector.from_pretrained(folder, dtype=None, backbones=backbones, device=device)
 
 
 def _write(weights: MarkWeights, model: PreTrainedModel, stored_dtype: torch.dtype | None) -> dict[str, Tensor]:
