@@ -41,7 +41,7 @@ def mean_kl(model: PreTrainedModel, hidden: Tensor, reference: PreTrainedModel, 
 def solve_strength(cost: Callable[[float], float], target: float, start: float, tolerance: float = 0.1) -> float:
     """The strength at which `cost`, a KL that is close to quadratic in it, meets `target`."""
     strength = start
-    for _ in range(6):
+    for _ in range(16):  # A family that scales its logits down may need hundreds of times the start.
         correction = math.sqrt(target / max(cost(strength), 1e-9))
         strength *= min(correction, 2.0)
         if abs(correction - 1) < tolerance:

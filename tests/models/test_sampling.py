@@ -1,0 +1,19 @@
+"""Whatever a family keeps in its cache, what is written must be drawn from the model's own distribution."""
+
+import pytest
+import torch
+from families import FAMILIES, build
+
+from trl_watermark.generation.sampler import sample_in_batches
+
+PROMPTS = [list(range(5, 35)), [9, 8, 7], [4]]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_each_family_is_sampled_from_its_own_distribution(family, tokenizer):
+    model = build(family)
+    (samples,) = sample_in_batches(model, tokenizer, PROMPTS, 6)
+    for prompt, response, ours in zip(PROMPTS, samples.responses(), samples.logprobs, strict=True):
+        theirs = model(input_ids=torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        torch.testing.assert_close(ours[: len(response)], theirs[range(len(response)), response], atol=1e-3, rtol=0)
