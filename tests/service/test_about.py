@@ -25,6 +25,12 @@ def test_a_card_names_its_own_detector_alone(tmp_path):
         describe([FIXTURES / "keyed-1"], 0.001, cards=[CARD])
 
 
+def test_a_strangers_report_beside_the_detector_is_named_and_left_out(tmp_path, caplog):
+    (tmp_path / "report.json").write_text("[]")
+    assert describe([shutil.copytree(RELEASE / "detector", tmp_path / "detector")], 0.001)[0].detection_by_length == []
+    assert "report.json" in caplog.text
+
+
 def test_figures_are_this_detectors_without_a_prompt_at_no_stricter_a_threshold(tmp_path):
     folder = shutil.copytree(RELEASE / "detector", tmp_path / "detector")
     figures = [

@@ -123,6 +123,17 @@ def test_every_dropped_file_and_table_row_gets_a_row(page, serve, hold, document
     assert page.locator(".name").all_text_contents() == names
 
 
+def test_flagged_near_copies_are_one_piece_of_evidence(page, serve, run):
+    texts = texts_of(run / "model", 16)
+    first, second = " ".join(texts[:8]), " ".join(texts[8:])
+    rows = "".join(f"{name},{text}\n" for name, text in (("a", first), ("b", second), ("c", f"we the people {first}")))
+    page.goto(serve().url)
+    page.set_input_files("#file", {"name": "p.csv", "mimeType": "text/csv", "buffer": f"id,text\n{rows}".encode()})
+    expect(page.locator("#copies")).to_contain_text("the 3 are 2 pieces of evidence")
+    assert page.locator(".status").all_text_contents() == ["Watermark found"] * 2 + ["Watermark found (near-copy)"]
+    assert "near-copy of p.csv: a" in page.locator(".record").last.text_content()
+
+
 def test_changing_the_text_or_prompt_drops_its_verdict_and_its_work(page, serve, hold, document):
     page.goto(serve().url)
     with page.expect_request("**/detect"):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from typer import Exit, Typer
+from typer.main import get_command
 
 from trl_watermark.cli import align, detect, evaluate, mark, release, reward, serve, verify
 from trl_watermark.cli.help import GroupedCommands, GroupedFlags, examples
@@ -58,7 +59,6 @@ def build_app() -> Typer:
         cls=GroupedCommands,
         rich_markup_mode=None,
         no_args_is_help=True,
-        pretty_exceptions_enable=False,
     )
     for title, group in GROUPS.items():
         for name, module in group.items():
@@ -69,8 +69,11 @@ def build_app() -> Typer:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
+    command = get_command(build_app())
+    for completion_flag in command.params:
+        completion_flag.default = False  # Typer would load pydantic to check a None, and help would wait for it.
     try:
-        return build_app()(argv, prog_name="trlwm")
+        return command(argv, prog_name="trlwm")
     except SystemExit as stop:
         if not isinstance(stop.code, int):
             raise

@@ -1,15 +1,18 @@
 """What the page says about the model behind each detector: its name, and how often short texts are caught."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pydantic import BaseModel, Field
 
 from trl_watermark.detectors.storage import locate, read_manifest
-from trl_watermark.errors import WatermarkError
+from trl_watermark.errors import WatermarkError, printable
 from trl_watermark.evaluation.figures import Figure
 from trl_watermark.evaluation.report import Report
 from trl_watermark.release.card import CARD_NAME, DetectorCard
+
+logger = logging.getLogger(__name__)
 
 UNNAMED = "this service's model"
 
@@ -47,9 +50,9 @@ def describe(
 
 def _describe(folder: Path, fpr: float, given: Sequence[DetectorCard]) -> MarkedModel:
     manifest, run = read_manifest(folder), folder.parent
-    beside = [DetectorCard.load(path) for path in [run / "model" / CARD_NAME] if path.exists()]
+    beside = _readable(DetectorCard.load, run / "model" / CARD_NAME)
     cards = [card for card in (*given, *beside) if card.detector.id == manifest.id]
-    reports = [Report.load(path) for path in (run / "evaluation/report.json", run / "report.json") if path.exists()]
+    reports = _readable(Report.load, run / "evaluation/report.json", run / "report.json")
     measured = [card.figures for card in cards] + [one.figures for one in reports if one.detector_id == manifest.id]
     model = MarkedModel(detector_id=manifest.id)
     model.detection_by_length = next(filter(None, (_by_length(figures, fpr) for figures in measured)), [])
@@ -58,6 +61,17 @@ def _describe(folder: Path, fpr: float, given: Sequence[DetectorCard]) -> Marked
     elif manifest.backbone.hub_id:
         model.name = f"a watermarked version of {manifest.backbone.hub_id}"
     return model
+
+
+def _readable[T](load: Callable[[Path], T], *paths: Path) -> list[T]:
+    """Nobody named these files, and verdicts don't depend on them, so a bad one doesn't stop the service."""
+    found = []
+    for path in filter(Path.exists, paths):
+        try:
+            found.append(load(path))
+        except WatermarkError as error:
+            logger.warning("The page goes without a file: %s", printable(str(error)))
+    return found
 
 
 def _by_length(figures: Sequence[Figure], fpr: float) -> list[Figure]:

@@ -7,13 +7,15 @@ from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from importlib.metadata import version
 from importlib.resources import files
+from itertools import count
 from pathlib import PurePath
 from typing import Any
 
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.security import HTTPBearer
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
+from trl_watermark.data.copies import NearCopies
 from trl_watermark.detectors.base import DEFAULT_FPR, Detection
 from trl_watermark.detectors.panel import Panel
 from trl_watermark.errors import WatermarkError
@@ -21,9 +23,9 @@ from trl_watermark.service.about import MarkedModel
 from trl_watermark.service.access import Access
 from trl_watermark.service.connections import read_body, while_connected
 from trl_watermark.service.extraction import Document
-from trl_watermark.service.judging import Judge, disclosed
+from trl_watermark.service.judging import LanePanel, disclosed
 from trl_watermark.service.lanes import Lanes
-from trl_watermark.service.schema import About, Answer, Health, Query
+from trl_watermark.service.schema import About, Answer, Copies, Flagged, Health, Query
 from trl_watermark.service.uploads import MAX_FILE_BYTES, Uploads
 
 MAX_BODY_BYTES = 2**20
@@ -38,7 +40,7 @@ PAGE_HEADERS = {
 
 def create_app(panel: Panel, access: Access, fpr: float = DEFAULT_FPR, models: Sequence[MarkedModel] = ()) -> FastAPI:
     panel.detect(["A first text warms the detector up, and shows a bad fpr before any caller does."], fpr)
-    lanes, uploads = Lanes(lambda: Judge(panel, fpr, access.shows_scores)), Uploads()
+    lanes, uploads = Lanes(lambda: LanePanel(panel, fpr, access.shows_scores)), Uploads()
     described = {model.detector_id: model for model in reversed(models)}
 
     @asynccontextmanager
@@ -62,12 +64,13 @@ def create_app(panel: Panel, access: Access, fpr: float = DEFAULT_FPR, models: S
 
     @app.post("/detect", openapi_extra=_body(JSON, Query.model_json_schema()), dependencies=[Depends(authorize)])
     async def detect(request: Request) -> Answer:
-        """Judge one text. 413 is a body past the limit, 429 the rate limit, and 503 a full queue."""
-        query = _parsed(await read_body(request, JSON, MAX_BODY_BYTES))
+        """LanePanel one text. 413 is a body past the limit, 429 the rate limit, and 503 a full queue."""
+        query = _parsed(Query, await read_body(request, JSON, MAX_BODY_BYTES))
         access.count_request()
         result = disclosed(await while_connected(request, _judged(lanes, query)), access.shows_scores)
         digest = hashlib.sha256(query.text.encode()).hexdigest()
-        return Answer(**result | {"id": query.id, "fpr": fpr, "text_sha256": digest, "checked_at": datetime.now(UTC)})
+        result |= {"id": query.id, "fpr": fpr, "text_sha256": digest, "checked_at": datetime.now(UTC)}
+        return Answer(**result)
 
     @app.post("/read", openapi_extra=_body(BYTES, {}), dependencies=[Depends(authorize)])
     async def read(request: Request, suffix: str, column: str | None = None) -> Document:
@@ -75,6 +78,14 @@ def create_app(panel: Panel, access: Access, fpr: float = DEFAULT_FPR, models: S
         with uploads.place():
             content = await read_body(request, BYTES, MAX_FILE_BYTES)
             return await while_connected(request, uploads.extract(content, suffix, column))
+
+    @app.post("/copies", openapi_extra=_body(JSON, Flagged.model_json_schema()), dependencies=[Depends(authorize)])
+    async def copies(request: Request) -> Copies:
+        """Which texts are near-copies, and so one piece of evidence. The detector has no part in this."""
+        with uploads.place():
+            texts, seen = _parsed(Flagged, await read_body(request, JSON, MAX_BODY_BYTES)).texts, NearCopies()
+            originals = await asyncio.to_thread(list, map(seen.original_of, count(), texts))
+        return Copies.model_validate({"originals": originals})
 
     @app.get("/about")
     async def about() -> About:
@@ -116,9 +127,9 @@ def _body(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}
 
 
-def _parsed(body: bytes) -> Query:
+def _parsed[T: BaseModel](model: type[T], body: bytes) -> T:
     try:
-        return Query.model_validate_json(body)
+        return model.model_validate_json(body)
     except ValidationError as error:
         problem = error.errors()[0]
         raise HTTPException(422, f"{'.'.join(map(str, problem['loc'][:1])) or 'body'}: {problem['msg']}") from None

@@ -9,7 +9,7 @@ from trl_watermark.detectors.panel import Panel
 from trl_watermark.detectors.text.tokens import fresh_tokens, tokenize
 
 
-class Judge:
+class LanePanel:
     """Shares the panel's weights. Its tokenizers are its own, since a call changes a tokenizer's settings."""
 
     def __init__(self, panel: Panel, fpr: float, shows_scores: bool) -> None:

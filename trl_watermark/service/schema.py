@@ -37,6 +37,16 @@ class Answer(BaseModel):
     checked_at: datetime
 
 
+class Flagged(BaseModel):
+    texts: list[str] = Field(max_length=10_000)
+
+
+class Copies(BaseModel):
+    originals: list[int | None] = Field(
+        description="For each text, the index of an earlier one that it mostly repeats."
+    )
+
+
 class Health(BaseModel):
     detector_ids: list[str]
     needs_token: bool

@@ -40,7 +40,9 @@ async function call(path, { onWait, ...request } = {}, waitsLeft = MAX_WAITS) {
 }
 
 const notOurs = () =>
-  new Problem("Something other than the service answered, perhaps a sign-in page. Sign in in a new tab, and try again.");
+  new Problem(
+    "Something other than the service answered, perhaps a sign-in page. Sign in in a new tab, and try again.",
+  );
 
 function parsed(body) {
   try {
@@ -84,7 +86,7 @@ export async function checkText(text, prompt, options) {
   return { text, prompt, answer, about };
 }
 
-/** A file's texts, each with a `name`, a `prompt`, a `note` and the file's `sha256`. The file's name stays here, out of a proxy's log. */
+/** A file's texts, each with a `name`, `prompt`, `note` and `sha256`. The file's name stays out of a proxy's log. */
 export async function readFile(file, fileName, column, options) {
   const about = await fetchAbout(options.signal);
   try {
@@ -102,4 +104,13 @@ export async function readFile(file, fileName, column, options) {
   if (!texts) throw notOurs();
   const label = (id) => (id.startsWith(name) ? fileName + id.slice(name.length) : `${fileName}: ${id}`);
   return texts.map((found) => ({ ...found, name: label(String(found.id)), note: named(found.note), sha256 }));
+}
+
+/** For each text, the index of an earlier one that it mostly repeats, or null. Past the limit, openings are compared. */
+export async function findOriginals(texts, limit) {
+  for (let length = limit; ; length >>= 1) {
+    const openings = texts.map((text) => text.slice(0, length).toWellFormed());
+    const body = new Blob([JSON.stringify({ texts: openings })], { type: "application/json" });
+    if (body.size <= limit || !length) return (await post("copies", body, limit)).originals;
+  }
 }

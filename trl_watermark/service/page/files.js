@@ -1,6 +1,6 @@
 // Checking files: a row for each, and for each row of a table.
 
-import { checkText, readFile } from "./client.js";
+import { checkText, findOriginals, readFile } from "./client.js";
 import { byId, make } from "./dom.js";
 import { notice, record, save, scrollToPassage } from "./record.js";
 import { counted, explain, number, oneIn } from "./wording.js";
@@ -32,9 +32,26 @@ class Row {
   }
 
   fail(message) {
-    const body = notice("failed", "Not checked", make("p", { className: "print-only" }, this.name), make("p", {}, message));
+    const body = notice(
+      "failed",
+      "Not checked",
+      make("p", { className: "print-only" }, this.name),
+      make("p", {}, message),
+    );
     this.show("failed", "failed", "Not checked", body);
     this.element.open = inState("failed").length <= 3; // More would bury the list.
+  }
+
+  showOriginal(original) {
+    this.element.querySelectorAll(".copy").forEach((note) => note.remove());
+    if (!original) return;
+    this.status.append(make("span", { className: "copy note" }, " (near-copy)"));
+    const words = [
+      "This text is a near-copy of ",
+      make("bdi", {}, original.name),
+      ", so they are one piece of evidence.",
+    ];
+    this.element.querySelector(".actions").before(make("p", { className: "copy" }, ...words));
   }
 
   async run() {
@@ -71,11 +88,30 @@ function advance() {
     });
   }
   summarize();
+  if (!running.size) groupCopies();
+}
+
+const flaggedRows = () => inState("done").filter((row) => row.check.answer.is_watermarked);
+
+async function groupCopies() {
+  const flagged = flaggedRows();
+  if (flagged.length < 2) return;
+  const texts = flagged.map((row) => row.check.text);
+  const originals = await findOriginals(texts, flagged[0].check.about.max_body_bytes).catch(() => null);
+  if (running.size || flaggedRows().length !== flagged.length) return; // The list has changed meanwhile.
+  if (!originals)
+    return (byId("copies").textContent = "Copies couldn't be looked for. Count any as one piece of evidence.");
+  flagged.forEach((row, index) => row.showOriginal(flagged[originals[index]]));
+  const distinct = originals.filter((original) => original === null).length;
+  if (distinct === flagged.length) return;
+  const pieces = counted(distinct, "piece");
+  byId("copies").textContent =
+    `Some flagged texts are near-copies, so the ${number(flagged.length)} are ${pieces} of evidence.`;
 }
 
 function summarize() {
   const [done, failed, left] = [inState("done"), inState("failed"), inState("waiting", "running")];
-  const flagged = done.filter((row) => row.check.answer.is_watermarked);
+  const flagged = flaggedRows();
   const found = `Watermark found in ${number(flagged.length)} of ${counted(done.length, "text")}`;
   byId("batch").hidden = !rows.length;
   byId("tally").textContent = left.length
@@ -83,6 +119,7 @@ function summarize() {
     : [done.length && found, failed.length && `${number(failed.length)} not checked`].filter(Boolean).join("; ");
   Object.assign(byId("progress"), { max: rows.length || 1, value: rows.length - left.length, hidden: !left.length });
   byId("many").textContent = flagged.length && done.length > 1 && !left.length ? manyTexts(done) : "";
+  byId("copies").textContent = "";
   byId("stop").hidden = !left.length;
   byId("retry").hidden = left.length || !failed.length;
   byId("download-all").hidden = byId("print-all").hidden = left.length || !done.length;
@@ -91,8 +128,9 @@ function summarize() {
 
 function manyTexts(done) {
   const chance = done.reduce((sum, row) => sum + row.check.answer.fpr, 0);
-  const odds = chance < 0.5 ? `the chance of one is at most about ${oneIn(chance)}` : `up to ${Math.ceil(chance)} can be expected`;
-  return `The more texts you check, the likelier a false alarm: among ${number(done.length)}, ${odds}. Count any copies of one text as one piece of evidence.`;
+  const odds =
+    chance < 0.5 ? `the chance of one is at most about ${oneIn(chance)}` : `up to ${Math.ceil(chance)} can be expected`;
+  return `The more texts you check, the likelier a false alarm: among ${number(done.length)}, ${odds}.`;
 }
 
 /** `named` holds pairs of a name and a File. */

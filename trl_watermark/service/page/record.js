@@ -56,7 +56,8 @@ export function scrollToPassage(container) {
 const plain = (content) => (typeof content === "string" ? content : JSON.stringify(content));
 
 function promptGiven({ prompt, about }) {
-  const words = typeof prompt === "string" ? prompt : prompt.map((turn) => `${turn.role}: ${plain(turn.content)}`).join("\n");
+  const words =
+    typeof prompt === "string" ? prompt : prompt.map((turn) => `${turn.role}: ${plain(turn.content)}`).join("\n");
   const title = `The prompt that was given${about.reads_prompts ? "" : " (this detector doesn't use it)"}`;
   return [make("h3", {}, title), make("div", { className: "words", dir: "auto" }, words)];
 }

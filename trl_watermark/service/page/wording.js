@@ -3,7 +3,8 @@
 export const number = (value) => value.toLocaleString("en");
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const percent = (share) => `${Math.round(100 * share)}%`;
-export const modelNames = (models) => new Intl.ListFormat("en", { type: "disjunction" }).format(models.map((m) => m.name));
+export const modelNames = (models) =>
+  new Intl.ListFormat("en", { type: "disjunction" }).format(models.map((m) => m.name));
 export const oneIn = (share) => `1 in ${share > 0.1 ? +(1 / share).toFixed(1) : number(Math.floor(1 / share + 1e-6))}`;
 export const falseAlarms = (fpr) => `Of texts from elsewhere, at most about ${oneIn(fpr)} is flagged by mistake.`;
 export const strength = (fpr) => (fpr <= 0.01 ? "strong evidence" : "some evidence");
@@ -37,9 +38,15 @@ function missedForLength({ answer, about }) {
     if (isBeyond && tokens > 1.25 * nearest[0].num_tokens) return {};
     const parts = nearest.map((figure) => `${caught(figure, about)} of those of ${lengthOf(figure)}`);
     const whose = about.models.length > 1 ? model.name : "this model";
-    return { isUsual: rate < 0.5, sentence: `In tests on texts by ${whose}, the check caught ${parts.join(", and ")}.` };
+    return {
+      isUsual: rate < 0.5,
+      sentence: `In tests on texts by ${whose}, the check caught ${parts.join(", and ")}.`,
+    };
   });
-  return { isUsual: notes.every((note) => note.isUsual), sentences: notes.map((note) => note.sentence).filter(Boolean) };
+  return {
+    isUsual: notes.every((note) => note.isUsual),
+    sentences: notes.map((note) => note.sentence).filter(Boolean),
+  };
 }
 
 export function modelOf({ answer, about }) {
@@ -51,7 +58,8 @@ export function modelOf({ answer, about }) {
 function placing({ passages }) {
   const some = "Don't assume that all of it came from the model.";
   if (passages === null) return `This service doesn't show which parts of a text carry the watermark. ${some}`;
-  if (!passages.length) return `The evidence can't place the watermark in any one passage, so nothing is highlighted. ${some}`;
+  if (!passages.length)
+    return `The evidence can't place the watermark in any one passage, so nothing is highlighted. ${some}`;
   return "The evidence points to the highlighted text. Where it starts and ends is an estimate.";
 }
 
@@ -67,7 +75,9 @@ export function explain(check) {
     return { title: "Watermark found", paragraphs };
   }
   if (answer.verdict === "too_short") {
-    const paragraphs = ["Nothing can be said about this text. It needs a few sentences at least, not counting repeats."];
+    const paragraphs = [
+      "Nothing can be said about this text. It needs a few sentences at least, not counting repeats.",
+    ];
     return { title: "Too short to judge", paragraphs };
   }
   const { isUsual, sentences } = missedForLength(check);
