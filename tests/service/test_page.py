@@ -182,7 +182,11 @@ def test_a_failure_says_what_to_do_and_keeps_the_text(page, serve):
 def test_on_a_phone_the_result_comes_into_view(page, serve, models, document):
     page.set_viewport_size({"width": 360, "height": 560})
     page.goto(serve(models=models).url)
-    check(page, document.text, "Watermark found")
+    expect(page.locator("#rates")).not_to_be_empty()
+    page.fill("#text", document.text)
+    # A thumb scrolls just far enough to reach the button, whereas `page.click` would centre it.
+    page.eval_on_selector("#check", "button => { button.scrollIntoView({block: 'end'}); button.click() }")
+    expect(page.locator("#result h2")).to_have_text("Watermark found")
     expect(page.locator("#result h2")).to_be_in_viewport(ratio=1, timeout=2000)
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
