@@ -113,6 +113,16 @@ def test_static_steps_are_right_under_attention_that_sees_only_padding(base_mode
     assert trial_drift(StaticDecoder(model)) > MOST_DRIFT
 
 
+def test_a_shared_opening_is_read_once_and_padding_hardly_at_all(base_model, monkeypatch):
+    monkeypatch.setattr("trl_watermark.generation.prompt_reading.rows_per_pass", lambda *_: 2)
+    model, read = load_causal_lm(base_model)[0], []
+    prompts = [[*range(20), *[30 + row] * extra] for row, extra in enumerate([3, 40, 1, 3, 38, 0])]
+    with model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: read.append(inputs[0].numel())):
+        samples = sample(model, prompts, 2, [])
+    assert read[-5:] == [19, 2 * 41, 2 * 4, 2 * 2, 6]
+    assert torch.allclose(samples.hidden, samples.read_by(model), atol=1e-4)
+
+
 def test_a_long_response_outgrows_the_caches_room(base_model):
     model = load_causal_lm(base_model)[0]
     samples = sample(model, [[5, 6], [7]] * 8, 100, range(6))

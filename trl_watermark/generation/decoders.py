@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedModel, StaticCache
 
+from trl_watermark.generation.lower_blocks import LowerBlocks
+from trl_watermark.generation.prompt_reading import read_prompts
 from trl_watermark.generation.replay import Replay
-from trl_watermark.models import is_quantized, last_hidden_states, mean_kl, positions
+from trl_watermark.models import decoder_of, is_quantized, last_hidden_states, mean_kl, positions
 
 logger = logging.getLogger(__name__)
 
@@ -28,15 +30,20 @@ class Decoder:
     """Feeds a batch to a model a token at a time. Finished rows can leave the batch."""
 
     cache: Cache
+    lower_output: Tensor  # What `lower` gave for the tokens last read, (batch, tokens, hidden).
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, lower: LowerBlocks | None = None) -> None:
         self.model = model
+        self.lower = lower
 
     def start(self, ids: Tensor, mask: Tensor, max_new_tokens: int) -> Tensor:
         """Read left-padded prompts, and return the state that predicts each one's next token, (batch, hidden)."""
         self.cache = DynamicCache(config=self.model.config)
         self.cache.layers = [_RoomyLayer() if type(layer) is DynamicLayer else layer for layer in self.cache.layers]
         self.mask = mask
+        # A GPU reads padding for less than it costs to start several passes.
+        if ids.is_cpu and self.lower is None and all(type(layer) is _RoomyLayer for layer in self.cache.layers):
+            return read_prompts(self.model, ids, mask, self.cache)
         return self._read(ids, mask, positions(mask))
 
     def step(self, ids: Tensor) -> Tensor:
@@ -46,11 +53,10 @@ class Decoder:
 
     def gains_by_dropping(self, num_finished: int, steps_left: int) -> bool:
         """Dropping rows copies the cache, so it waits for several."""
-        can_drop = all(isinstance(layer, DynamicLayer) for layer in self.cache.layers)
-        return can_drop and num_finished >= 0.15 * len(self.mask)
+        return num_finished >= 0.15 * len(self.mask)
 
     def keep(self, rows: Tensor) -> None:
-        self.cache.batch_select_indices(rows)
+        self.cache.reorder_cache(rows)
         self.mask = self.mask[rows]
 
     def finish(self) -> None:
@@ -59,7 +65,11 @@ class Decoder:
 
     def _read(self, ids: Tensor, mask: Tensor, position_ids: Tensor) -> Tensor:
         inputs = {"attention_mask": mask, "position_ids": position_ids, "cache": self.cache, "use_cache": True}
-        return self.model.base_model(ids, **inputs).last_hidden_state[:, -1]
+        with self.lower.last_in(self.model).register_forward_hook(self._remember) if self.lower else nullcontext():
+            return decoder_of(self.model)(ids, **inputs).last_hidden_state[:, -1]
+
+    def _remember(self, block: torch.nn.Module, inputs: Any, output: Tensor) -> None:
+        self.lower_output = output  # A replayed step runs no hook, but writes to this same tensor.
 
 
 class StaticDecoder(Decoder):
@@ -93,9 +103,8 @@ class StaticDecoder(Decoder):
         return num_finished >= 0.25 * len(self.mask) and (repays or not self.mask.is_cuda)
 
     def keep(self, rows: Tensor) -> None:
-        for layer in self.cache.layers:
-            layer.keys, layer.values = layer.keys[rows], layer.values[rows]
-        self.mask, self.position_ids = self.mask[rows], self.position_ids[rows]
+        super().keep(rows)
+        self.position_ids = self.position_ids[rows]
         self._replay = Replay(self._advance)
 
     def finish(self) -> None:
@@ -165,6 +174,8 @@ class _RoomyLayer(DynamicLayer):
         self.keys, self.values = (states[..., :end, :] for states in self.room)
         return self.keys, self.values
 
-    def batch_select_indices(self, indices: Tensor) -> None:
-        super().batch_select_indices(indices)
-        self.room = []
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        length = self.get_seq_length()
+        self.room = [states[beam_idx.to(states.device)] for states in self.room]
+        if self.room:
+            self.keys, self.values = (states[..., :length, :] for states in self.room)

@@ -10,6 +10,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from trl_watermark.errors import first_line
+
 logger = logging.getLogger(__name__)
 
 
@@ -29,15 +31,21 @@ class Replay:
             return self.step(inputs)
         if self._is_recordable is None:
             return self._rehearse(inputs)
-        graph = self._graph or self._record(inputs)
+        if self._graph is None:
+            try:
+                self._graph = self._record(inputs)
+            except RuntimeError as error:  # A recording runs nothing, so the step is still to be taken.
+                logger.warning("This model's steps can't be recorded, and will be slower: %s", first_line(error))
+                self._is_recordable = False
+                return self.step(inputs)
         self._inputs.copy_(inputs)
-        graph.replay()
+        self._graph.replay()
         return self._outputs.clone()
 
     def _rehearse(self, inputs: Tensor) -> Tensor:
         """Load the step's kernels, and see whether it waits for the GPU, as routing among experts may.
 
-        Such a step can't be recorded, and a failed recording leaves the GPU's random numbers unusable.
+        Such a step can't be recorded, and a failed recording can leave the GPU's random numbers unusable.
         """
         with _recorder(inputs.device).stream_in_turn(), warnings.catch_warnings(record=True) as waits:
             warnings.simplefilter("ignore")
@@ -64,7 +72,7 @@ class Replay:
                 self._outputs = self.step(self._inputs)
             finally:
                 graph.capture_end()
-        self._graph = recorder.latest = graph
+        recorder.latest = graph
         return graph
 
 

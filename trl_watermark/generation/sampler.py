@@ -1,6 +1,7 @@
 """Batched sampling from a causal language model."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl_watermark.errors import WatermarkError
 from trl_watermark.generation.decoders import Decoder, fastest_decoder
 from trl_watermark.generation.drawing import draw, nucleus
+from trl_watermark.generation.lower_blocks import LowerStates
 from trl_watermark.models import last_hidden_states, logprobs_of, pad, rows_per_pass, stop_token_ids, token_logprobs
 
 GPU_STEPS_BETWEEN_COUNTS = 8  # Counting the unfinished rows waits for the GPU, which then waits for the next step.
@@ -30,21 +32,23 @@ class Samples:
     logprobs: Tensor  # (batch, response): of each token, in the distribution that it was drawn from
     hidden: Tensor  # (batch, response, hidden): the state that each token was drawn from
     stopped: Tensor  # (batch,): whether the response ended by itself
+    lower: LowerStates | None = None
 
     def __len__(self) -> int:
         return len(self.prompt_ids)
 
     def __getitem__(self, rows: Tensor | slice) -> "Samples":
-        return Samples(**{name: value[rows] for name, value in vars(self).items()})
+        return replace(self, **{name: value[rows] for name, value in vars(self).items() if value is not None})
 
     @classmethod
     def concatenate(cls, parts: Sequence["Samples"]) -> "Samples":
         columns = {}
-        for name in vars(parts[0]):
+        for name in vars(parts[0]).keys() - {"lower"}:
             rows = [row for part in parts for row in getattr(part, name)]
             side = "left" if name.startswith("prompt") else "right"
             columns[name] = torch.stack(rows) if name == "stopped" else pad_sequence(rows, True, padding_side=side)
-        return cls(**columns)
+        lower = [part.lower for part in parts if part.lower is not None]
+        return cls(**columns, lower=LowerStates.concatenate(lower) if len(lower) == len(parts) else None)
 
     @classmethod
     @torch.no_grad()
@@ -88,7 +92,12 @@ class Samples:
         ids = torch.cat([self.prompt_ids, self.response_ids], 1)[:, :-1]
         mask = torch.cat([self.prompt_mask, self.response_mask], 1)[:, :-1]
         first = int(mask.any(0).long().argmax())
-        return last_hidden_states(model, ids[:, first:], mask[:, first:])[:, -self.response_ids.shape[1] :]
+        skipping: AbstractContextManager[None] = nullcontext()
+        if self.lower is not None and model in self.lower.blocks.models:
+            states = torch.cat([self.lower.prompt[:, first:], self.lower.response[:, :-1]], 1)
+            skipping = self.lower.blocks.skipped(model, states)
+        with skipping:
+            return last_hidden_states(model, ids[:, first:], mask[:, first:])[:, -self.response_ids.shape[1] :]
 
 
 @torch.no_grad()
@@ -120,6 +129,7 @@ def sample(
     ids, mask = prompt_ids.new_zeros(shape), prompt_mask.new_zeros(shape)
     chosen, hidden = torch.zeros(shape, device=device), state.new_zeros(*shape, state.shape[-1])
     stopped = prompt_mask.new_zeros(len(prompts))
+    lower = LowerStates.after_prompts(decoder.lower, decoder.lower_output, max_new_tokens) if decoder.lower else None
     rows = torch.arange(len(prompts), device=device)  # Those still in the decoder's batch.
     for step in range(max_new_tokens):
         logprobs = logprobs_of(decoder.model, state, 1.0 if is_greedy else temperature)
@@ -144,10 +154,13 @@ def sample(
                 rows, tokens = rows[writing], tokens[writing]
         if steps_left:
             state = decoder.step(tokens)
+            if lower is not None:
+                lower.response[rows, step] = decoder.lower_output[:, 0]
     decoder.finish()
     longest = int(mask.sum(1).max())
     ids, mask, chosen, hidden = (part[:, :longest] for part in (ids, mask, chosen, hidden))
-    return Samples(prompt_ids, prompt_mask, ids, mask, chosen, hidden, stopped)
+    lower = None if lower is None else replace(lower, response=lower.response[:, :longest])
+    return Samples(prompt_ids, prompt_mask, ids, mask, chosen, hidden, stopped, lower)
 
 
 def sample_in_batches(

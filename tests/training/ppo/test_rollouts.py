@@ -3,7 +3,10 @@
 from types import SimpleNamespace
 
 import pytest
-from tiny import logged
+import torch
+from peft import LoraConfig
+from tiny import counting_reward, logged
+from transformers import TrainerCallback
 from trl.generation import vllm_generation
 
 from trl_watermark import WatermarkError
@@ -95,6 +98,11 @@ def vllm(monkeypatch, base_model):
     monkeypatch.setattr(vllm_generation, "ensure_master_addr_port", lambda: None)
 
 
+class _AtStepEnd(TrainerCallback):
+    def __init__(self, call):
+        self.on_step_end = lambda *_, **__: call()
+
+
 def names(trainer):
     return [way.name for way in trainer.write.ways]
 
@@ -119,6 +127,33 @@ def test_merged_weights_that_lose_the_mark_give_way(trainer_for, monkeypatch):
     trainer.train()
     assert names(trainer) == ["the policy itself"]
     assert_on_policy(trainer)
+
+
+@pytest.mark.parametrize("settings", [{}, {"compile_rollouts": True, "activation_checkpointing": True}])
+def test_lower_blocks_run_only_while_writing_and_the_step_is_the_same(trainer_for, settings):
+    def step(shares):
+        upper = LoraConfig(target_modules=["q_proj", "down_proj"], layers_to_transform=[1], init_lora_weights=False)
+        options = {"alpha": 1, "max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "response_length": 80}
+        trainer = trainer_for(
+            trainer_options={"peft_config": upper, "reward_model": counting_reward},
+            local_rollout_forward_batch_size=10,
+            **options | settings,
+        )
+        before = [weight.clone() for weight in trainer.model.parameters()]
+        if not shares:
+            trainer.write.forget, trainer.write.lower = lambda: None, None
+        passes = []  # Of whole responses through the first block.
+        for model in (lora.unwrapped(trainer.model), trainer.ref_model):
+            model.model.layers[0].mlp.register_forward_hook(lambda *call: passes.append(call))
+        trainer.score = lambda *batch, score=trainer.score: passes.clear() or score(*batch)
+        trainer.add_callback(_AtStepEnd(lambda: counts.append(len(passes))))
+        trainer.train()
+        return torch.cat([(now - old).flatten() for now, old in zip(trainer.model.parameters(), before, strict=True)])
+
+    counts = []
+    shared, plain = step(True), step(False)
+    assert counts[0] == 0 < counts[1]
+    assert (shared - plain).norm() < 1e-3 * plain.norm()
 
 
 def test_an_engine_takes_a_length_gets_the_marked_weights_and_sleeps_between_rollouts(trainer_for, vllm):

@@ -3,6 +3,8 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_watermark.errors import WatermarkError
 from trl_watermark.generation.decoders import MOST_DRIFT, Decoder, StaticDecoder
+from trl_watermark.generation.lower_blocks import LowerBlocks
 from trl_watermark.generation.sampler import Samples, sample
 from trl_watermark.models import is_quantized, mean_kl, token_logprobs
 from trl_watermark.training import lora
@@ -41,9 +44,11 @@ class Writer:
         stop_ids: Sequence[int],
         tokenizer: PreTrainedTokenizerBase,
         accelerator: Accelerator,
+        reference: PreTrainedModel,
     ) -> None:
         self.args = args
         self.policy = policy
+        self.reference = reference
         self.accelerator = accelerator
         model = lora.unwrapped(policy.policy)
         can_replay = StaticDecoder.suits(model)
@@ -67,10 +72,23 @@ class Writer:
         with self.accelerator.autocast():
             while True:
                 way = next(way for way in self.ways if temperature is None or way.takes_any_temperature)
-                samples = way.write(policy, prompts, temperature or self.args.temperature)
+                samples = way.write(policy, prompts, temperature or self.args.temperature, self.lower)
                 if way is self.ways[-1] or self._agrees(way, lora.unwrapped(policy), samples):
                     return samples
                 self.ways.remove(way)
+
+    def forget(self) -> None:
+        """Drop all that was derived from the policy's frozen weights, since they have changed."""
+        vars(self).pop("lower", None)
+        for way in self.ways:
+            way.merged = None
+
+    @cached_property
+    def lower(self) -> LowerBlocks | None:
+        """The blocks whose states the reference and the update take from the rollout. Shards must run every block."""
+        if self.policy.is_sharded:
+            return None
+        return LowerBlocks.shared_by(lora.unwrapped(self.policy.policy), self.reference)
 
     def _agrees(self, way: "Way", policy: PreTrainedModel, samples: Samples) -> bool:
         if way.drift is None:
@@ -93,12 +111,13 @@ class Way(ABC):
         self.args = args
         self.stop_ids = list(stop_ids)
         self.drift: float | None = None  # From the policy, in nats a token, on the first rollout.
+        self.merged: PreTrainedModel | None = None
 
     @abstractmethod
-    def write(self, policy: Any, prompts: Prompts, temperature: float) -> Samples: ...
+    def write(self, policy: Any, prompts: Prompts, temperature: float, lower: LowerBlocks | None) -> Samples: ...
 
     def measure_drift(self, policy: PreTrainedModel, samples: Samples) -> float:
-        checked = samples[:CHECKED_RESPONSES]
+        checked = replace(samples[:CHECKED_RESPONSES], lower=None)
         mask = checked.response_mask
         return mean_kl(policy, checked.hidden[mask], policy, checked.states_in(policy)[mask])
 
@@ -110,25 +129,24 @@ class Way(ABC):
 class _ByPolicy(Way):
     name = "the policy itself"
 
-    def write(self, policy: Any, prompts: Prompts, temperature: float) -> Samples:
-        decoder, limits = self._decoder(policy), (self.args.response_length, self.stop_ids, temperature)
+    def write(self, policy: Any, prompts: Prompts, temperature: float, lower: LowerBlocks | None) -> Samples:
+        decoder, limits = self._decoder(policy, lower), (self.args.response_length, self.stop_ids, temperature)
         return Samples.concatenate([sample(decoder, prompts[batch], *limits) for batch in self._batches(len(prompts))])
 
-    def _decoder(self, policy: Any) -> Decoder:
-        return Decoder(lora.unwrapped(policy))
+    def _decoder(self, policy: Any, lower: LowerBlocks | None) -> Decoder:
+        return Decoder(lora.unwrapped(policy), lower)
 
 
 class _Merged(_ByPolicy):
     name = "merged weights"
     decoder_class = Decoder
-    _model: PreTrainedModel | None = None
 
-    def _decoder(self, policy: Any) -> Decoder:
-        if self._model is None:
-            self._model = lora.runnable(policy)
+    def _decoder(self, policy: Any, lower: LowerBlocks | None) -> Decoder:
+        if self.merged is None:
+            self.merged = lora.runnable(policy)
         else:
-            lora.refresh(self._model, policy)
-        return self.decoder_class(self._model)
+            lora.refresh(self.merged, policy)
+        return self.decoder_class(self.merged, lower)
 
 
 class _Replayed(_Merged):
@@ -144,7 +162,7 @@ class _ByEngine(Way):
         super().__init__(args, stop_ids)
         self.engine = engine
 
-    def write(self, policy: Any, prompts: Prompts, temperature: float) -> Samples:
+    def write(self, policy: Any, prompts: Prompts, temperature: float, lower: LowerBlocks | None) -> Samples:
         """PPO's ratios need the trainer's own log-probabilities, which differ a little from the engine's."""
         responses, self._reported = self.engine.write(prompts)
         model, batches = lora.unwrapped(policy), self._batches(len(prompts))

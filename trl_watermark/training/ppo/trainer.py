@@ -119,7 +119,7 @@ class WatermarkPPOTrainer(PairedTrainer):
         self.critic = Critic(args, self.ref_model.get_output_embeddings().in_features, value_model, optimizers[0])
         extra_stop = [] if args.stop_token_id is None else [args.stop_token_id]
         stop_ids = [*stop_token_ids(self.ref_model, processing_class), *extra_stop]
-        self.write = Writer(args, self.whole_policy, stop_ids, processing_class, self.accelerator)
+        self.write = Writer(args, self.whole_policy, stop_ids, processing_class, self.accelerator, self.ref_model)
         self._episode = 0
         self._waiting_prompts: list[Prompt] = []
         self._metrics: defaultdict[str, list[float]] = defaultdict(list)
