@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from trl_watermark import WatermarkError
-from trl_watermark.evaluation.figures import Figure
+from trl_watermark.evaluation.figures import Figure, Sample
 from trl_watermark.evaluation.report import Report
 from trl_watermark.release.card import DetectorCard
 from trl_watermark.service.about import UNNAMED, describe
@@ -48,3 +48,14 @@ def test_figures_are_this_detectors_without_a_prompt_at_no_stricter_a_threshold(
     assert chosen(0.001) == chosen(1e-6) == chosen(0.002, others=[FIXTURES / "keyed-1"]) == [(32, 0.001), (64, 0.001)]
     assert chosen(0.002) == [(32, 0.01), (64, 0.01)]
     assert chosen(0.05) == chosen(0.001, "another") == []
+
+
+def test_figures_come_from_one_sample_the_coolest_and_have_a_value(tmp_path):
+    folder = shutil.copytree(RELEASE / "detector", tmp_path / "detector")
+    rate = Figure(metric="detection", name="first 32 tokens", value=0, low=0, high=1, n=9, fpr=0.001, num_tokens=32)
+    figures = [rate.but(sample="a", value=0.6), rate.but(sample="chat", value=0.2)]
+    figures.append(rate.but(sample="chat", value=None, name="first 64 tokens", num_tokens=64))
+    samples = {"a": Sample(description="", temperature=1), "chat": Sample(description="", temperature=0.7)}
+    report = Report(weights={}, detector_id=DetectorCard.load(CARD).detector.id, figures=figures, samples=samples)
+    report.save(tmp_path / "report.json")
+    assert [figure.value for figure in describe([folder], 0.001)[0].detection_by_length] == [0.2]

@@ -25,6 +25,7 @@ def models(detector):
         Figure(metric="detection", name="", value=rate, low=0, high=1, n=128, fpr=0.001, num_tokens=n)
         for n, rate in ((32, 0.12), (64, 0.47), (128, 0.93))
     ]
+    figures[1] = figures[1].but(num_words=51)
     return [MarkedModel(detector_id=detector.id, name=f"Tiny Writer {HTML}", detection_by_length=figures)]
 
 
@@ -151,7 +152,7 @@ def test_changing_the_text_or_prompt_drops_its_verdict_and_its_work(page, serve,
 def test_a_short_text_gets_this_models_figures_or_hears_that_there_are_none(page, serve, models, unmarked):
     page.goto(serve(models=models).url)
     check(page, " ".join(unmarked[:40]), "No watermark found, but so short a text is usually missed")
-    assert "12% of those of about 24 words, and 47% of those of about 48 words" in page.inner_text("#result")
+    assert "12% of those of about 24 words, and 47% of those of about 51 words" in page.inner_text("#result")
     check(page, " ".join(unmarked[:120]), "No watermark found")
     page.goto(serve(models=models, fpr=1e-5).url)
     expect(page.locator("#rates")).to_contain_text("at most 47%")

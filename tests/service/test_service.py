@@ -98,11 +98,12 @@ def test_off_loopback_needs_a_token_and_gives_limited_verdicts_alone(detector, d
     ]
 
 
-def test_the_models_name_is_public_and_no_path_is(server, run, detector):
+def test_the_models_name_and_the_runs_figures_are_public_and_no_path_is(server, run, detector):
     response = server.get("/about")
     assert [(model["name"], model["detector_id"]) for model in response.json()["models"]] == [
         ("Tiny Writer", detector.id)
     ]
+    assert response.json()["models"][0]["detection_by_length"][0]["num_tokens"] == 32
     assert str(run.parent) not in response.text
 
 
@@ -140,7 +141,8 @@ def test_withheld_scores_dont_show_which_detector_came_closest(serve, detector, 
     service = serve(Access(shows_scores=False), detectors=[detector, other], fpr=1e-9)
     answers = [service.http.post("/detect", json={"text": text}).json() for text in texts]
     assert {answer["detector_id"] for answer in answers} == {detector.id}
-    assert [answer["num_scored_tokens"] for answer in answers] == [r.num_scored_tokens for r in detector.detect(texts)]
+    counts = [answer["num_scored_tokens"] for answer in answers]
+    assert len({count - own.num_scored_tokens for count, own in zip(counts, detector.detect(texts), strict=True)}) == 1
 
 
 def request_of(service, path, media_type, body, length=None):

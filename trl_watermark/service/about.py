@@ -53,9 +53,9 @@ def _describe(folder: Path, fpr: float, given: Sequence[DetectorCard]) -> Marked
     beside = _readable(DetectorCard.load, run / "model" / CARD_NAME)
     cards = [card for card in (*given, *beside) if card.detector.id == manifest.id]
     reports = _readable(Report.load, run / "evaluation/report.json", run / "report.json")
-    measured = [card.figures for card in cards] + [one.figures for one in reports if one.detector_id == manifest.id]
+    measured: list[DetectorCard | Report] = [*cards, *(one for one in reports if one.detector_id == manifest.id)]
     model = MarkedModel(detector_id=manifest.id)
-    model.detection_by_length = next(filter(None, (_by_length(figures, fpr) for figures in measured)), [])
+    model.detection_by_length = next(filter(None, (_by_length(each, fpr) for each in measured)), [])
     if cards:
         model.name, model.contact = cards[0].name, cards[0].contact
     elif manifest.backbone.hub_id:
@@ -74,8 +74,15 @@ def _readable[T](load: Callable[[Path], T], *paths: Path) -> list[T]:
     return found
 
 
-def _by_length(figures: Sequence[Figure], fpr: float) -> list[Figure]:
-    """Of texts as they were written, read without their prompt."""
-    plain = [f for f in figures if f.metric == "detection" and f.name == f"first {f.num_tokens} tokens"]
-    nearest = min((f.fpr for f in plain if f.fpr and f.fpr >= fpr), default=None)
-    return sorted((f for f in plain if f.fpr == nearest), key=lambda figure: figure.num_tokens or 0)
+def _by_length(measured: DetectorCard | Report, fpr: float) -> list[Figure]:
+    """Of unedited texts without their prompt, from the coolest sampling: it is nearest to how people use a model."""
+    rates = [f for f in measured.figures if f.metric == "detection" and f.name == f"first {f.num_tokens} tokens"]
+    usable = [f for f in rates if f.value is not None and f.fpr and f.fpr >= fpr]
+    temperatures = {name: sample.temperature for name, sample in measured.samples.items()}
+
+    def rank(figure: Figure) -> tuple[float, float, str]:
+        temperature = temperatures.get(figure.sample or "")
+        return figure.fpr or 1, 1 if temperature is None else temperature, figure.sample or ""
+
+    best = min(map(rank, usable), default=None)
+    return sorted((f for f in usable if rank(f) == best), key=lambda figure: figure.num_tokens or 0)
