@@ -8,7 +8,7 @@ lora_rank: 16
 lora_depth: 1
 learning_rate: 1.0e-4
 response_length: 512
-kl_budget: 0.12
+alignment_kl: 0.12
 per_device_train_batch_size: 4
 gradient_accumulation_steps: 4
 activation_checkpointing: true

@@ -4,7 +4,7 @@ chat: true
 dataset: trl-lib/ultrafeedback-prompt
 reward_model: helpfulness
 response_length: 96
-kl_budget: 0.12
+alignment_kl: 0.12
 per_device_train_batch_size: 8
 total_episodes: 1024
 learning_rate: 4.0e-4

@@ -8,7 +8,7 @@ learning_rate: 8.0e-4
 
 # Short responses give the alignment reward more episodes, and clearer credit, for the same compute.
 response_length: 20
-kl_budget: 0.136 # Spent on these short rollouts. The same policy spends less over longer texts.
+alignment_kl: 0.136 # Spent on these short rollouts. The same policy spends less over longer texts.
 per_device_train_batch_size: 32
 gradient_accumulation_steps: 2
 total_episodes: 2560

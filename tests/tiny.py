@@ -2,16 +2,20 @@
 
 import torch
 from peft import LoraConfig
+from scipy.stats import norm
 from transformers import AutoModelForCausalLM
 
-from trl_watermark import WatermarkPPOConfig, WatermarkPPOTrainer
+from trl_watermark import Detector, WatermarkPPOConfig, WatermarkPPOTrainer
 from trl_watermark.cli.main import main
 from trl_watermark.detectors.key import Key
 from trl_watermark.generation.sampler import sample_texts
 from trl_watermark.models import load_causal_lm
-from trl_watermark.training.budget import SHARES
+from trl_watermark.training.origin import saved_source
 
 TEST_KEY = Key(bytes(range(32)))
+# An unmarked text's score is standard normal over keys. So a mean of such scores passes this for at most one key in
+# a thousand, however the texts lean together.
+MARKED = norm.isf(0.001)
 
 
 def small_trainer(folder, base_model, tokenizer, words, model=None, lora=True, trainer_options=None, **settings):
@@ -29,8 +33,6 @@ def small_trainer(folder, base_model, tokenizer, words, model=None, lora=True, t
         "check_texts": 0,
         "detector_settings": {"num_fit_texts": 32},
     }
-    if settings.get("alpha", 0) < 0.1:
-        defaults["kl_budget"] = 0.10557 / SHARES[0]  # The mark's nats a token, which the tests' thresholds assume.
     options = {
         "train_dataset": [{"prompt": " ".join(words[i : i + 2 + i % 3])} for i in range(128)],
         "peft_config": LoraConfig(r=8, target_modules="all-linear") if lora else None,
@@ -56,6 +58,12 @@ def texts_of(folder, count=32, length=128):
 
 def mean_score(detector, texts):
     return sum(result.score for result in detector.detect(texts)) / len(texts)
+
+
+def saved_score(folder, detector_folder=None):
+    """Of the model that a trainer saved, as `trlwm release` would load it."""
+    with saved_source(folder, None) as source:
+        return mean_score(Detector.from_pretrained(detector_folder or folder), texts_of(source.model, 16))
 
 
 def counting_reward(completions, **columns):

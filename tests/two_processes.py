@@ -43,7 +43,7 @@ def build(case):
     lora = LoraConfig(r=4, target_modules="all-linear") if "lora" in case else None
     shared = {"max_steps": 3, "save_steps": 2, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
     shared |= {"output_dir": str(folder / case), "use_cpu": "zero" not in case, "bf16": False, "disable_tqdm": True}
-    watermark = {"kl_budget": 0.4, "check_texts": 16 * ("full" in case), "detector_settings": {"num_fit_texts": 32}}
+    watermark = {"check_texts": 16 * ("full" in case), "detector_settings": {"num_fit_texts": 32}}
     if "sft" in case:
         dataset = Dataset.from_dict({"text": prompts})
         return add_watermark(

@@ -8,12 +8,11 @@ from zipfile import is_zipfile
 import torch
 from transformers import TrainingArguments
 
-from trl_watermark.detectors.key import Key
 from trl_watermark.errors import WatermarkError
 from trl_watermark.files import Format, replacing
 from trl_watermark.training import patches
 
-CHECKPOINT_FORMAT = Format("checkpoint", 2)
+CHECKPOINT_FORMAT = Format("checkpoint", 3)
 
 
 def private_half(checkpoint: Path, private_folder: Path) -> Path:
@@ -31,18 +30,23 @@ def save_private(checkpoint: Path, private_folder: Path, state: dict[str, Any]) 
             path.unlink()
 
 
-def load_private(checkpoint: Path, private_folder: Path, key: Key, device: torch.device) -> dict[str, Any]:
+def load_private(checkpoint: Path, private_folder: Path, device: torch.device) -> tuple[dict[str, Any], bool]:
+    """The state, and whether it is of version 2, which `released.py` migrates."""
     path = private_half(checkpoint, private_folder)
     if not path.exists():
         raise WatermarkError(f"Can't resume from {checkpoint}: its private half, {path}, is missing.")
     if str(device) == "cpu:0":
         patches.let_torch_load_onto_numbered_cpu()
-    state = CHECKPOINT_FORMAT.unstamp(torch.load(path, device, weights_only=True), path)
-    if state["watermark"]["commitment"] != key.commitment():
-        raise WatermarkError(
-            f"{checkpoint} was trained with another key. Put its key.json back in {private_folder}, or set key_file."
-        )
-    return state
+    document = torch.load(path, device, weights_only=True)
+    return CHECKPOINT_FORMAT.unstamp(document, path), document["version"] < 3
+
+
+def holds_released(private_folder: Path) -> bool:
+    """Whether the run in this folder began under checkpoints of version 2."""
+    for path in private_folder.glob("checkpoints/checkpoint-*.pt"):
+        document = torch.load(path, "cpu", weights_only=True, mmap=True)
+        return document["version"] < 3 or bool(document["released_weights"])
+    return False
 
 
 def chosen(resume_from_checkpoint: str | Path | bool | None, args: TrainingArguments) -> Path | None:

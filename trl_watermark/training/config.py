@@ -45,12 +45,19 @@ class WatermarkConfig:
     """The watermark's settings, for any trainer."""
 
     alpha: Share = _option(0.5, "Weight of the alignment. 1 leaves no watermark, and 0 the watermark alone.")
-    kl_budget: Positive = _option(0.12, "Nats a token, which α divides between the alignment and the watermark.")
+    kl_budget: Positive | None = _option(
+        None, "Most nats a token of KL from the starting model: for the mark, and where β adapts the alignment too."
+    )
+    same_as: str | None = _option(
+        None,
+        "An earlier run or detector whose mark to continue. By default, one that lies beside the starting model. "
+        "'none' adds a new mark even so.",
+    )
     detector: str = _option("keyed", "'keyed', 'classifier', 'sequential', or the kind of your own subclass.")
     detector_settings: Settings = _option({}, "Settings for that kind of detector.")
     detector_backbone: str | None = _option(None, "The model that reads texts. By default, the starting model.")
     key_file: str | None = _option(None, "A key to reuse, created if it is missing. By default, a new key.")
-    head_start: bool = _option(True, "Start from the keyed reward's closed-form optimum.")
+    head_start: bool = _option(True, "Write the keyed mark into the weights, rather than leave it to gradient steps.")
     attacks: list[str] = _option(
         ["none", "substitute:0.2", "substitute:0.3", "substitute:0.4"],
         "Edits to the detector's training texts. Each text draws one.",
@@ -59,7 +66,7 @@ class WatermarkConfig:
     check_tokens: Count = _option(128, "Most tokens in each of them.")
 
     def __post_init__(self) -> None:
-        self.key_file = self.key_file and str(self.key_file)  # A `Path` will do.
+        self.key_file, self.same_as = (path and str(path) for path in (self.key_file, self.same_as))
         validate_fields(self, WatermarkConfig)
         if 0 < self.check_texts < MIN_TEXTS:
             raise WatermarkError(f"check_texts must be 0, or {MIN_TEXTS} or more, not {self.check_texts}.")
@@ -76,6 +83,7 @@ class WatermarkPPOConfig(WatermarkConfig, TrainingArguments):
     all the optimiser steps taken on it.
     """
 
+    alignment_kl: Positive = _option(0.12, "Nats a token that β leaves the alignment, with or without the mark.")
     kl_coef: NonNegative | None = _option(None, "A fixed β, the weight of KL(policy ‖ start). By default β adapts.")
     kl_estimator: Literal["exact", "k1", "k3"] | None = _option(
         None,
@@ -94,7 +102,9 @@ class WatermarkPPOConfig(WatermarkConfig, TrainingArguments):
     stop_token_id: int | None = _option(None, "A further token that ends a response.")
     missing_eos_penalty: Number | None = _option(None, "Subtracted from the reward of a response that doesn't end.")
     local_rollout_forward_batch_size: Count = _option(64, "Responses that a process writes at once.")
-    compile_rollouts: bool | None = _option(None, "Write with a static cache and compiled steps. By default, on a GPU.")
+    compile_rollouts: bool | None = _option(
+        None, "Write with a static cache, replayed as a CUDA graph. By default, on a GPU."
+    )
     use_vllm: bool = _option(False, "Write responses with TRL's vLLM integration.")
     vllm_settings: Settings = _option({}, "Arguments of TRL's `VLLMGeneration`, such as `mode`.")
     num_sample_generations: CountOrZero = _option(0, "Times to call `generate_completions` during training.")
@@ -190,6 +200,7 @@ class PPOConfig(WatermarkPPOConfig):
     num_sample_generations: int = 10
     per_device_train_batch_size: int = 8
     adam_beta2: float = 0.999
+    logging_steps: float = _option(1, "TRL's PPO logged every update.")
     max_grad_norm: float = _option(0.0, "TRL's PPO never clipped gradients.")
     bf16: bool | None = _option(None, "By default, on a GPU that has it.")
 

@@ -1,49 +1,26 @@
 """The detector's side of a run."""
 
 from collections.abc import Sequence
-from typing import Any, Self, cast
+from typing import Any
 
 from accelerate.utils import gather_object, send_to_device
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from trl_watermark.data.prompts import Prompt
-from trl_watermark.detectors.base import Detector, detector_class_for
+from trl_watermark.detectors.base import Detector
 from trl_watermark.evaluation.negatives import TrainingNegatives
-from trl_watermark.models import load_causal_lm
-from trl_watermark.training.config import WatermarkConfig
-from trl_watermark.training.processes import copy_from_main, from_main, is_main, make_whole
-from trl_watermark.training.vault import Vault
+from trl_watermark.training.processes import copy_from_main, from_main, is_main
 
 
 class CoTraining:
     """Trains a detector beside a policy. The main process does the work, and the others receive each change."""
 
-    def __init__(self, detector: Detector, negatives: TrainingNegatives) -> None:
+    def __init__(self, detector: Detector, negatives: TrainingNegatives, is_frozen: bool = False) -> None:
+        """A frozen detector is an earlier stage's. It keeps its id, so that one detector covers every stage."""
         self.detector = detector
         self.negatives = negatives
-        self.is_prepared = False
-        self._is_calibrated = False
-
-    @classmethod
-    def of(
-        cls,
-        settings: WatermarkConfig,
-        vault: Vault,
-        reference: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase,
-        prompts: Sequence[Prompt],
-        human_texts: Sequence[str],
-    ) -> Self:
-        negatives = TrainingNegatives(reference, tokenizer, prompts, human_texts, settings.attacks)
-        backbone = reference
-        if settings.detector_backbone is not None:
-            backbone, tokenizer = load_causal_lm(settings.detector_backbone, device=str(reference.device))
-            make_whole(backbone)
-        key = from_main(vault.find_key)
-        options = cast(dict[str, Any], settings.detector_settings)
-        detector = detector_class_for(settings.detector)(backbone.requires_grad_(False), tokenizer, key, **options)
-        return cls(detector, negatives)
+        self.is_prepared = is_frozen
+        self.is_frozen = is_frozen
+        self._is_calibrated = is_frozen
 
     def prepare(self) -> None:
         """Fit the detector to the starting model."""
@@ -52,13 +29,16 @@ class CoTraining:
             self.detector.prepare(self.negatives)
             return self.detector.run_id, send_to_device(self.detector.state_dict(), "cpu")
 
-        self.detector.run_id, state = from_main(prepared)
-        if not is_main():
-            self.detector.load_state_dict(state)
+        if not self.is_prepared:
+            self.detector.run_id, state = from_main(prepared)
+            if not is_main():
+                self.detector.load_state_dict(state)
         self.is_prepared = True
 
     def update(self, texts: Sequence[str]) -> dict[str, float]:
         """Learn from every process's `texts`. Returns metrics in the main one."""
+        if self.is_frozen:
+            return {}
         self._is_calibrated = False
         texts = gather_object(list(texts))
         metrics = self.detector.update_on_edits(texts, self.negatives.attacked(texts)) if is_main() else {}
@@ -78,14 +58,15 @@ class CoTraining:
             self._is_calibrated = True
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "run_id": self.detector.run_id,
-            "detector": self.detector.state_dict(),
-            "detector_training": self.detector.training_state(),
-        }
+        """A detector that is frozen, or has yet to be prepared, has learned nothing that resuming needs."""
+        state: dict[str, Any] = {"run_id": self.detector.run_id}
+        if self.is_prepared and not self.is_frozen:
+            state |= {"detector": self.detector.state_dict(), "detector_training": self.detector.training_state()}
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.detector.run_id = state["run_id"]
-        self.detector.load_state_dict(state["detector"])
-        self.detector.load_training_state(state["detector_training"])
-        self.is_prepared = True
+        if "detector" in state:
+            self.detector.load_state_dict(state["detector"])
+            self.detector.load_training_state(state["detector_training"])
+            self.is_prepared = True

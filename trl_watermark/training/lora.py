@@ -1,16 +1,35 @@
-"""What the trainers need from PEFT."""
+"""Plain models from a policy that may have an adapter: PEFT's own, or one from `model.add_adapter`."""
 
-import copy
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel
+from peft import PeftModel
 from peft.tuners.lora import Linear
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from trl_watermark.marking.weights import LowRank
 from trl_watermark.models import frozen_copy, is_quantized
+
+
+def has_adapter(policy: Any) -> bool:
+    return isinstance(policy, PeftModel) or getattr(policy, "_hf_peft_config_loaded", False)
+
+
+def active_adapters(policy: Any) -> list[str]:
+    return policy.active_adapters if isinstance(policy, PeftModel) else policy.active_adapters()
+
+
+def unwrapped(policy: Any) -> PreTrainedModel:
+    return policy.get_base_model() if isinstance(policy, PeftModel) else policy
+
+
+def adapted_layers(policy: Any) -> dict[str, Any]:
+    return {name: layer for name, layer in unwrapped(policy).named_modules() if isinstance(layer, BaseTunerLayer)}
 
 
 def runnable(policy: Any) -> PreTrainedModel:
@@ -18,30 +37,45 @@ def runnable(policy: Any) -> PreTrainedModel:
     return unwrapped(policy) if is_quantized(policy) else merged(policy)
 
 
-def inert_copy(policy: Any) -> PreTrainedModel:
-    """`runnable`, frozen and with modules of its own, so that hooks on it never touch the policy."""
-    return runnable(frozen_copy(policy, share_weights=True))
-
-
-def unwrapped(policy: Any) -> PreTrainedModel:
-    return policy.get_base_model() if isinstance(policy, PeftModel) else policy
-
-
 @torch.no_grad()
 def merged(policy: Any, adapter: str | None = None) -> PreTrainedModel:
     """The policy as a plain model. Merging into a copy spares the base weights the rounding of an unmerge."""
-    if not isinstance(policy, PeftModel):
+    if not has_adapter(policy):
         return policy
-    if is_quantized(policy):
-        plain = frozen_copy(policy, share_weights=False).unload().dequantize()
-        for name, layer in _adapted_layers(policy).items():
-            plain.get_submodule(name).weight += layer.get_delta_weight(adapter or policy.active_adapter)
-        return plain
-    twin = frozen_copy(policy, share_weights=True)
-    for layer in _adapted_layers(twin).values():
-        for weight in layer.get_base_layer().parameters():
+    adapters = [adapter] if adapter else None
+    if not is_quantized(policy):
+        return _plain_twin(policy, partial(_merge, adapters=adapters))
+    # bitsandbytes would quantise each sum again.
+    plain = _plain_twin(policy, partial(_merge_unless_added, adapters=adapters), share_weights=False).dequantize()
+    for name, layer in adapted_layers(policy).items():
+        for active in _added_by(layer, adapters):
+            plain.get_submodule(name).weight += layer.get_delta_weight(active)
+    return plain
+
+
+@torch.no_grad()
+def frozen_view(policy: Any) -> PreTrainedModel:
+    """A frozen plain model that computes what the policy does now, on the policy's memory: LoRA becomes hooks."""
+
+    def hook_or_merge(layer: Any) -> nn.Module:
+        if not _only_adds(layer):
+            return _merge(layer)
+        for active in _added_by(layer):
+            writer = layer.lora_B[active].weight * layer.scaling[active]
+            layer.base_layer.register_forward_hook(Adding(LowRank(layer.lora_A[active].weight, writer)))
+        return layer.base_layer
+
+    return merged(policy) if is_quantized(policy) else _plain_twin(policy, hook_or_merge)
+
+
+def without_adapter(policy: Any) -> PreTrainedModel:
+    """The adapter's base model, on the policy's own memory but for what training will change, such as biases."""
+    trained = {weight.data_ptr() for weight in policy.parameters() if weight.requires_grad}
+    base = _plain_twin(policy, _drop)
+    for weight in base.parameters():
+        if weight.data_ptr() in trained:
             weight.data = weight.data.clone()
-    return twin.merge_and_unload(adapter_names=[adapter] if adapter else None)
+    return base
 
 
 @torch.no_grad()
@@ -49,71 +83,79 @@ def refresh(model: PreTrainedModel, policy: Any) -> None:
     """Bring an earlier `runnable(policy)` up to date in place, which keeps compiled steps bound to it."""
     if model is unwrapped(policy):
         return
-    layers = _adapted_layers(policy)
+    layers = adapted_layers(policy)
     if all(_only_adds(layer) for layer in layers.values()):  # Copying a model's modules takes far longer than this.
         for name, layer in layers.items():
-            plain, base = model.get_submodule(name), layer.get_base_layer()
-            plain.load_state_dict(base.state_dict())
-            for adapter in layer.lora_A.keys() & layer.active_adapters:
-                plain.weight += layer.get_delta_weight(adapter)
+            plain = model.get_submodule(name)
+            plain.load_state_dict(layer.get_base_layer().state_dict())
+            for active in _added_by(layer):
+                plain.weight += layer.get_delta_weight(active)
     else:
         model.load_state_dict(merged(policy).state_dict())
 
 
-def without_adapter(policy: PeftModel) -> PreTrainedModel:
-    """The starting model, on the policy's own memory."""
-    twin = frozen_copy(policy, share_weights=True)
-    for module in twin.modules():
-        if hasattr(module, "modules_to_save") and hasattr(module, "original_module"):
-            for adapter in module.modules_to_save:  # `unload` would keep the trained copy.
-                module.modules_to_save[adapter] = module.original_module
-    return twin.unload()
+def merge_in_place(layer: Any, adapters: list[str] | None = None) -> None:
+    """The base weights that other models share stay as they were."""
+    if isinstance(layer, BaseTunerLayer) and not layer.merged:
+        for weight in layer.get_base_layer().parameters(recurse=False):
+            weight.data = weight.data.clone()
+        layer.merge(adapter_names=adapters)
 
 
-def is_plain_lora(policy: PeftModel) -> bool:
-    config = policy.active_peft_config
-    # Other initialisations rewrite the base weights, and loading the widened adapter would do that differently.
+class Adding:
+    """A forward hook that adds a low-rank update to a layer's output."""
+
+    def __init__(self, update: LowRank) -> None:
+        self.update = update
+
+    def __call__(self, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        return output + self.update(inputs[0]).to(output.dtype)
+
+
+def _plain_twin(policy: Any, plain: Callable[[Any], nn.Module], share_weights: bool = True) -> PreTrainedModel:
+    """A frozen copy, with `plain(layer)` in place of each of PEFT's layers. `unload` takes only a `PeftModel`."""
+
+    def strip(module: nn.Module) -> None:
+        for name, child in list(module.named_children()):
+            if isinstance(child, BaseTunerLayer | AuxiliaryTrainingWrapper):
+                child = plain(child)
+                while isinstance(child, BaseTunerLayer):  # Each adapted tensor of one module adds a layer around it.
+                    child = plain(child)
+                setattr(module, name, child)
+            strip(child)
+
+    twin = unwrapped(frozen_copy(policy, share_weights))
+    strip(twin)
+    for name in ("peft_config", "_hf_peft_config_loaded"):
+        vars(twin).pop(name, None)
+    if twin.get_output_embeddings() is not None and getattr(twin.config, "tie_word_embeddings", False):
+        embeddings = (twin.get_input_embeddings().weight, twin.get_output_embeddings().weight)
+        twin.config.tie_word_embeddings = embeddings[0].data_ptr() == embeddings[1].data_ptr()
+    return twin
+
+
+def _drop(layer: Any) -> nn.Module:
+    return layer.original_module if isinstance(layer, AuxiliaryTrainingWrapper) else layer.get_base_layer()
+
+
+def _merge(layer: Any, adapters: list[str] | None = None) -> nn.Module:
+    if isinstance(layer, AuxiliaryTrainingWrapper):
+        return layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=adapters)
+    merge_in_place(layer, adapters)
+    return layer.base_layer
+
+
+def _merge_unless_added(layer: Any, adapters: list[str] | None) -> nn.Module:
     return (
-        isinstance(config, LoraConfig) and config.init_lora_weights in (True, False, "gaussian") and not config.use_dora
+        layer.base_layer
+        if isinstance(layer, BaseTunerLayer) and _added_by(layer, adapters)
+        else _merge(layer, adapters)
     )
 
 
-@torch.no_grad()
-def widen(policy: PeftModel, layer_name: str, extra_rank: int) -> None:
-    """Add `extra_rank` unused ranks at the end of the adapter on `layer_name`, leaving the function as it is."""
-    adapter, config = policy.active_adapter, policy.active_peft_config
-    layers = {name: layer for name, layer in _adapted_layers(policy).items() if adapter in layer.r}
-    old = layers.get(layer_name)
-    old_weights = (old.lora_A[adapter].weight, old.lora_B[adapter].weight) if old else None
-    rank, scaling = (old.r[adapter] + extra_rank, old.scaling[adapter]) if old else (extra_rank, 1.0)
-    alpha = scaling * (rank**0.5 if config.use_rslora else rank)
-    dtype = next(weight.dtype for weight in policy.parameters() if weight.requires_grad)
-    trained = [weight for weight in policy.parameters() if weight.requires_grad]
-
-    policy.peft_config[adapter] = LoraConfig(
-        r=rank,
-        lora_alpha=alpha,
-        target_modules=[layer_name],
-        **{name: getattr(config, name) for name in ("lora_dropout", "use_rslora", "fan_in_fan_out", "bias")},
-    )
-    policy.base_model.inject_adapter(policy.get_base_model(), adapter)
-    layer = policy.get_base_model().get_submodule(layer_name)
-    reader, writer = layer.lora_A[adapter].to(dtype).weight, layer.lora_B[adapter].to(dtype).weight
-    if old_weights is not None:
-        reader[:-extra_rank], writer[:, :-extra_rank] = old_weights
-    for weight in trained:
-        weight.requires_grad_()
-
-    widened = replace(copy.deepcopy(config), layers_to_transform=None, layers_pattern=None, exclude_modules=None)
-    widened.target_modules = {*layers, layer_name}
-    widened.rank_pattern = {layer_name: rank} | {k: v for k, v in config.rank_pattern.items() if k != layer_name}
-    widened.alpha_pattern = {layer_name: alpha} | {k: v for k, v in config.alpha_pattern.items() if k != layer_name}
-    policy.peft_config[adapter] = widened
-
-
-def _adapted_layers(policy: PeftModel) -> dict[str, Any]:
-    return {name: layer for name, layer in unwrapped(policy).named_modules() if isinstance(layer, BaseTunerLayer)}
+def _added_by(layer: Any, adapters: list[str] | None = None) -> list[str]:
+    return [name for name in adapters or layer.active_adapters if name in getattr(layer, "lora_A", ())]
 
 
 def _only_adds(layer: Any) -> bool:
-    return type(layer) is Linear and not layer.lora_variant and not any(layer.lora_bias.values())
+    return type(layer) is Linear and not (layer.lora_variant or layer.merged or any(layer.lora_bias.values()))

@@ -1,39 +1,66 @@
 """What a detector asks of the policy. A trainer chooses one mark when it is built: none, learned or keyed."""
 
-import logging
+import random
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from peft import PeftModel
+from accelerate.utils import send_to_device
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from trl_watermark.detectors.base import Detector
 from trl_watermark.detectors.keyed.detector import KeyedDetector
 from trl_watermark.errors import WatermarkError
-from trl_watermark.generation.sampler import Samples
-from trl_watermark.marking import edit, head_start
-from trl_watermark.models import require_supported_head
-from trl_watermark.training import lora
-from trl_watermark.training.budget import KLBudget
+from trl_watermark.generation.sampler import Samples, sample_in_batches
+from trl_watermark.marking.anatomy import require_markable
+from trl_watermark.marking.fit import fit_mark
+from trl_watermark.marking.strength import Strength, marked_logprobs
+from trl_watermark.marking.weights import MarkWeights
+from trl_watermark.models import (
+    context_length,
+    kl_divergence,
+    logprobs_of,
+    require_supported_head,
+    solve_strength,
+    vocabulary_chunks,
+)
+from trl_watermark.training import lora, placing
 from trl_watermark.training.config import WatermarkConfig
 from trl_watermark.training.cotraining import CoTraining
 from trl_watermark.training.ppo import maths
 from trl_watermark.training.processes import from_main
 
-logger = logging.getLogger(__name__)
+SAMPLE_TOKENS = 96
+COSTING_TEXTS = 16
+
+
+@dataclass(frozen=True)
+class Aim:
+    """The best policy for a mark's reward, at some positions and at a temperature of 1."""
+
+    logprobs: Tensor  # (positions, vocabulary)
+    rewards: Tensor | None = None  # The same, for every candidate token, where a detector gives them.
+
+    def statistics(self, probabilities: Tensor, ref_logprobs: Tensor) -> dict[str, Tensor]:
+        if self.rewards is None:
+            return {}
+        return {"watermark/token_reward": maths.expectation(probabilities - ref_logprobs.exp(), self.rewards)}
 
 
 class Mark:
     """No mark, as at α = 1, and the interface of the others. The detector is prepared, and then plays no part."""
 
-    def __init__(self, settings: WatermarkConfig, cotraining: CoTraining, fixed_beta: float | None) -> None:
+    is_trained_with = True  # Whether training uses the starting model and the detector, and sees the mark.
+    rewards_texts = False
+
+    def __init__(self, settings: WatermarkConfig, cotraining: CoTraining) -> None:
         self.settings = settings
         self.cotraining = cotraining
         self.reference = cotraining.negatives.model
-        self.budget = KLBudget(settings.alpha, settings.kl_budget, fixed_beta)
+        self.tokenizer = cotraining.negatives.tokenizer
         require_supported_head(self.reference)
 
     @property
@@ -41,37 +68,34 @@ class Mark:
         return self.cotraining.detector
 
     @property
+    def sharpening(self) -> float:
+        """This stage's factor on the logits."""
+        return 1.0
+
+    @property
     def alignment_weight(self) -> float:
         """The weight of the raw alignment reward, under TRL's objective."""
         return self.settings.alpha
 
-    def make_room(self, policy: Any) -> None:
-        """Ready the policy for the mark, before `Trainer` wraps or shards it."""
+    def require_room_in(self, policy: Any) -> None:
+        """Refuse, before any training, a policy that can't take the mark."""
 
     def prepare(self, policy: Any) -> None:
-        """Fit the detector to the starting model, and move the policy to the detector's optimum where it is known."""
+        """What a run does once, before its first step, and a checkpoint remembers."""
         self.cotraining.prepare()
-        self._start(policy)
-        self.cotraining.negatives.samples = []
 
-    def _start(self, policy: Any) -> None:
-        pass
+    def begin(self, policy: Any) -> None:
+        """Ready the policy to train, before `Trainer` loads a checkpoint into it, wraps it or shards it."""
+
+    def finish(self, policy: Any, base: PreTrainedModel | None) -> None:
+        """Change a trained policy so that what is saved of it carries the mark. `base` is its adapter's, if any."""
 
     def read(self, samples: Samples, ref_hidden: Tensor) -> Tensor:
-        """The states from which `token_rewards` come, (batch, response, hidden)."""
+        """The states that `aim` needs, (batch, response, hidden)."""
         return ref_hidden
 
-    def token_rewards(self, reading: Tensor) -> Tensor:
-        """The reward for every candidate token, which broadcasts to (positions, vocabulary)."""
-        return reading.new_zeros(())
-
-    def best_logprobs(self, logprobs: Tensor, tempered: Tensor, reading: Tensor, temperature: float) -> Tensor:
-        """The best policy for `token_rewards`, given the starting model's log-probabilities at 1 and `temperature`."""
-        return tempered
-
-    def token_statistics(self, probabilities: Tensor, ref_logprobs: Tensor, rewards: Tensor) -> dict[str, Tensor]:
-        """What to log of `token_rewards`, for each position."""
-        return {}
+    def aim(self, ref_logprobs: Tensor, reading: Tensor) -> Aim:
+        return Aim(ref_logprobs)
 
     def text_rewards(self, samples: Samples, texts: Sequence[str]) -> Tensor:
         """(1−α)·D on the tokens that earn it, (batch, response), for a detector that judges whole texts."""
@@ -82,25 +106,22 @@ class Mark:
         return {}
 
     def state_dict(self) -> dict[str, Any]:
-        return self.cotraining.state_dict() | {"budget": vars(self.budget), "edit": None}
+        return self.cotraining.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        stored = KLBudget(**state["budget"])
-        if any(getattr(stored, name) != getattr(self.budget, name) for name in ("alpha", "total", "fixed_beta")):
-            raise WatermarkError("The checkpoint was trained with another alpha, kl_budget or kl_coef.")
-        self.budget = stored
         self.cotraining.load_state_dict(state)
 
 
 class LearnedMark(Mark):
     """The detector judges whole texts, and its score reaches the policy through PPO's advantages."""
 
+    rewards_texts = True
+
     def text_rewards(self, samples: Samples, texts: Sequence[str]) -> Tensor:
         rewards = torch.zeros(samples.response_ids.shape)
-        for row, ids, text, earned in zip(
-            rewards, samples.responses(), texts, self.detector.rewards(texts), strict=True
-        ):
-            for offset, reward in earned:
+        earned = self.detector.rewards(texts)
+        for row, ids, text, pairs in zip(rewards, samples.responses(), texts, earned, strict=True):
+            for offset, reward in pairs:
                 row[len(ids) - 1 if offset == len(text) else self._token_at(offset, ids)] += reward
         return (1 - self.settings.alpha) * rewards.to(samples.response_ids.device)
 
@@ -111,101 +132,142 @@ class LearnedMark(Mark):
         """The first token by which the decoded text is `offset` characters long."""
 
         def length(index: int) -> int:
-            return len(self.cotraining.negatives.tokenizer.decode(ids[: index + 1], skip_special_tokens=True))
+            return len(self.tokenizer.decode(ids[: index + 1], skip_special_tokens=True))
 
         return bisect_left(range(len(ids) - 1), offset, key=length)
 
 
 class KeyedMark(Mark):
-    """The detector rewards every candidate token, so the best policy is known, and can be written into weights."""
+    """The detector rewards every candidate token, so the best policy is known, and the policy starts from it."""
 
     detector: KeyedDetector
 
-    def __init__(self, settings: WatermarkConfig, cotraining: CoTraining, fixed_beta: float | None) -> None:
-        super().__init__(settings, cotraining, fixed_beta)
+    def __init__(self, settings: WatermarkConfig, cotraining: CoTraining, room: float = 0.0) -> None:
+        """`room` is the KL that training will add to the mark's, within any `kl_budget`."""
+        super().__init__(settings, cotraining)
         if self.detector.backbone is not self.reference:
             require_supported_head(self.detector.backbone)
-            if self.detector.tokenizer.get_vocab() != cotraining.negatives.tokenizer.get_vocab():
-                raise WatermarkError(f"The backbone {settings.detector_backbone} must have the policy's vocabulary.")
-        self.layer: str | None = None
-        self.weights: edit.Edit | None = None
+            if not self.detector.tokenizer.get_vocab().items() <= self.tokenizer.get_vocab().items():
+                raise WatermarkError(
+                    f"The backbone {self.detector.backbone.name_or_path} must have the policy's vocabulary."
+                )
+        self.room = room
+        self.strength: Strength | None = None
+        self.weights: MarkWeights | None = None
+
+    @property
+    def sharpening(self) -> float:
+        source = self.weights or self.strength
+        return source.sharpening if source else 1.0
 
     @property
     def alignment_weight(self) -> float:
         """The keyed reward is set against β, so a script's own balance of reward and KL needs no α."""
         return 1.0
 
-    def make_room(self, policy: Any) -> None:
-        if not self.settings.head_start:
-            return
-        is_adapter = isinstance(policy, PeftModel)
-        if not is_adapter or lora.is_plain_lora(policy):
-            self.layer = head_start.last_writer(self.reference)
-        if self.layer is None:
-            logger.warning("This model or adapter allows no head start, so the watermark will need many more steps.")
-        elif is_adapter:
-            lora.widen(policy, self.layer, self.detector.settings["context_size"])
-            edit.freeze_ranks(policy, self.layer, self.detector.settings["context_size"])
+    def require_room_in(self, policy: Any) -> None:
+        if self.settings.head_start:
+            require_markable(self.reference)
+            placing.require_room(policy)
 
-    def _start(self, policy: Any) -> None:
-        self.budget.tilt, weights = from_main(lambda: self._fit(policy))
-        self.write(policy, weights)
+    def prepare(self, policy: Any) -> None:
+        self._fit_to(policy)
 
-    def write(self, policy: Any, weights: edit.Edit | None) -> None:
-        if weights is not None and self.layer is not None:
-            previous, self.weights = self.weights, weights.to(self.reference.device)
-            edit.write(policy.to(self.reference.device), self.layer, self.weights, previous)
+    def begin(self, policy: Any) -> None:
+        if self.weights is not None:
+            placing.lay_under(policy, self.weights)
 
-    def fit(self, model: PreTrainedModel, samples: Sequence[Samples], readings: Sequence[Tensor]) -> edit.Edit:
-        """The mark's weights for `model`, fitted on `samples` and the backbone's states for them."""
-        assert self.layer is not None
-        target = (self.budget.tilt, self.budget.watermark_share)
-        return head_start.solve_edit(model, self.layer, self.detector, samples, readings, *target).to("cpu")
+    def finish(self, policy: Any, base: PreTrainedModel | None) -> None:
+        if self.weights is not None and base is not None:
+            placing.raise_up(policy, self.weights, base)
 
     def read(self, samples: Samples, ref_hidden: Tensor) -> Tensor:
         backbone = self.detector.backbone
         return ref_hidden if backbone is self.reference else samples.states_in(backbone)
 
-    @torch.no_grad()
-    def token_rewards(self, reading: Tensor) -> Tensor:
-        rewards = self.detector.token_rewards(reading)
-        # Two models with one vocabulary may still pad their logits to different widths.
-        missing = len(self.reference.get_output_embeddings().weight) - rewards.shape[-1]
-        return torch.nn.functional.pad(rewards, (0, missing)) if missing else rewards
-
-    def best_logprobs(self, logprobs: Tensor, tempered: Tensor, reading: Tensor, temperature: float) -> Tensor:
-        return ((logprobs + self.budget.tilt * self.token_rewards(reading)) / temperature).log_softmax(-1)
-
-    def token_statistics(self, probabilities: Tensor, ref_logprobs: Tensor, rewards: Tensor) -> dict[str, Tensor]:
-        return {"watermark/token_reward": maths.expectation(probabilities - ref_logprobs.exp(), rewards)}
+    def aim(self, ref_logprobs: Tensor, reading: Tensor) -> Aim:
+        assert self.strength is not None
+        rewards = self._token_rewards(ref_logprobs, reading)
+        return Aim(marked_logprobs(ref_logprobs, rewards, self.strength), rewards)
 
     def update(self, texts: Sequence[str]) -> dict[str, float]:
         return self.cotraining.update(texts)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"edit": self.weights and vars(self.weights)}
+        return super().state_dict() | {
+            "strength": self.strength and asdict(self.strength),
+            "weights": self.weights and self.weights.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.weights = edit.Edit(**state["edit"]) if state["edit"] else None
+        self._take(state["strength"], state["weights"])
 
-    def _fit(self, policy: Any) -> tuple[float, edit.Edit | None]:
-        samples = self.cotraining.negatives.samples
-        readings = [self.read(batch, batch.hidden) for batch in samples]
-        self.budget.tilt = head_start.tilt_for(
-            lambda _, reading: self.token_rewards(reading),
-            self.reference,
-            samples[0],
-            readings[0],
-            self.budget.watermark_share,
+    def _take(self, strength: dict[str, float] | None, weights: dict[str, Any] | None) -> None:
+        self.strength = Strength(**strength) if strength else None
+        self.weights = MarkWeights.from_state_dict(send_to_device(weights, self.reference.device)) if weights else None
+
+    def _fit_to(self, policy: Any) -> None:
+        def fitted() -> tuple[dict[str, float], dict[str, Any] | None]:
+            strength = self.strength or self._strength_within_budget()
+            if not self.settings.head_start:
+                return asdict(strength), None
+            prompts = [prompt.ids for prompt in negatives.prompts]
+            # What the starting model wrote for the detector will do for a policy that has yet to train.
+            samples = negatives.samples if self.is_trained_with else ()
+            fit = fit_mark(lora.frozen_view(policy), self.detector, prompts, strength, samples=samples)
+            return asdict(strength), send_to_device(fit.weights.state_dict(), "cpu")
+
+        negatives = self.cotraining.negatives
+        self.cotraining.prepare()
+        self._take(*from_main(fitted))
+        negatives.samples = []
+
+    @torch.no_grad()
+    def _strength_within_budget(self) -> Strength:
+        full, total = Strength.of(self.settings.alpha), self.settings.kl_budget
+        if total is None:
+            return full
+        samples, backbone = self._sample(self.reference, COSTING_TEXTS), self.detector.backbone
+        hidden, reading = samples.hidden[samples.response_mask], samples.states_in(backbone)[samples.response_mask]
+
+        def scaled(factor: float) -> Strength:
+            return Strength.of(1 - factor**2 * (1 - self.settings.alpha))
+
+        def cost(factor: float) -> float:
+            kl = 0.0
+            for rows in vocabulary_chunks(len(hidden), hidden.device):
+                logprobs = logprobs_of(self.reference, hidden[rows])
+                marked = marked_logprobs(logprobs, self._token_rewards(logprobs, reading[rows]), scaled(factor))
+                kl += kl_divergence(marked, logprobs).sum().item()
+            return kl / len(hidden)
+
+        wanted = cost(1.0)
+        share = total / (wanted + self.room)  # If both don't fit, the mark and the room shrink in proportion.
+        return full if share >= 1 else scaled(solve_strength(cost, share * wanted, start=share**0.5, tolerance=0.02))
+
+    def _sample(self, model: PreTrainedModel, count: int) -> Samples:
+        prompts = [prompt.ids for prompt in random.choices(self.cotraining.negatives.prompts, k=count)]
+        length = min(SAMPLE_TOKENS, context_length(model) - max(map(len, prompts)))
+        return Samples.concatenate(list(sample_in_batches(model, self.tokenizer, prompts, length)))
+
+    @torch.no_grad()
+    def _token_rewards(self, ref_logprobs: Tensor, reading: Tensor) -> Tensor:
+        rewards = self.detector.token_rewards(
+            reading, ref_logprobs if self.detector.backbone is self.reference else None
         )
-        if self.layer is None:
-            return self.budget.tilt, None
-        return self.budget.tilt, self.fit(lora.inert_copy(policy.to(self.reference.device)), samples, readings)
+        # The policy may have added tokens, or pad its logits to another width than the backbone.
+        missing = ref_logprobs.shape[-1] - rewards.shape[-1]
+        return torch.nn.functional.pad(rewards, (0, missing)) if missing else rewards
 
 
-def choose_mark(settings: WatermarkConfig, cotraining: CoTraining, fixed_beta: float | None = None) -> Mark:
-    if settings.alpha == 1:
-        return Mark(settings, cotraining, fixed_beta)
-    kind = KeyedMark if isinstance(cotraining.detector, KeyedDetector) else LearnedMark
-    return kind(settings, cotraining, fixed_beta)
+class ContinuedMark(KeyedMark):
+    """An earlier stage's mark. The starting model may carry any part of it, so the aim is that model topped up."""
+
+    def read(self, samples: Samples, ref_hidden: Tensor) -> Tensor:
+        assert self.weights is not None
+        with self.weights.applied_to(self.reference):
+            return samples.states_in(self.reference)
+
+    def aim(self, ref_logprobs: Tensor, reading: Tensor) -> Aim:
+        return Aim(logprobs_of(self.reference, reading))

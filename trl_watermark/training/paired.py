@@ -10,8 +10,9 @@ from transformers.trainer_utils import TrainOutput
 from trl_watermark.detectors.base import Detector
 from trl_watermark.evaluation.figures import Figure
 from trl_watermark.training import checkpoints, closing, pushing, saving
-from trl_watermark.training.pair import Pair
-from trl_watermark.training.processes import from_main
+from trl_watermark.training.history import History
+from trl_watermark.training.origin import Origin
+from trl_watermark.training.resuming import Resumer
 
 
 class PairedTrainer(Trainer):
@@ -24,24 +25,27 @@ class PairedTrainer(Trainer):
     watermark_figures: list[Figure]  # From the check that ends training.
     watermark_problems: list[str]  # Why that check failed. Empty if the mark took.
 
-    def pair_with(self, pair: Pair) -> None:
-        self.pair = pair
-        self.watermark, self.detector, self.whole_policy = pair.mark, pair.mark.detector, pair.whole_policy
+    def pair_with(self, history: History) -> None:
+        self.history, self.pair = history, history.pair
+        self.watermark, self.detector, self.whole_policy = (
+            self.pair.mark,
+            self.pair.mark.detector,
+            self.pair.whole_policy,
+        )
         self.watermark_figures, self.watermark_problems = [], []
-        self._pusher = pushing.Pusher(pair)
+        self._pusher, self._resumer = pushing.Pusher(history), Resumer(self.pair)
+        self.callback_handler.callbacks[:0] = [self._resumer, closing.Finishing(self.pair)]
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         checkpoint = checkpoints.chosen(resume_from_checkpoint, self.args)
-        if checkpoint is not None:
-            state = checkpoints.load_private(checkpoint, self.pair.vault.folder, self.detector.key, self.args.device)
-            self.watermark.load_state_dict(state.pop("watermark"))
-            self.load_private_state(state)
-        elif not self.watermark.cotraining.is_prepared:
-            from_main(lambda: self.pair.vault.claim(self.detector))
-            self.watermark.prepare(self.model)
+        if checkpoint is None:
+            self.pair.prepare()
+        else:
+            self.load_private_state(self._resumer.load(checkpoint))
+        self.pair.begin()
         output = self._inherited("train")(checkpoint and str(checkpoint), *args, **kwargs)
         self.watermark.cotraining.calibrate()
-        self.watermark_figures, self.watermark_problems = closing.check(self.pair)
+        self.watermark_figures, self.watermark_problems = closing.check(self.history)
         if self._pusher.pushes_after_training:
             self.save_model()
         return output
@@ -63,15 +67,19 @@ class PairedTrainer(Trainer):
         """Save the policy to `output_dir`, and the detector beside it, to `output_dir` + "-detector"."""
         folder = Path(output_dir or self.args.output_dir)
         if _internal_call:
-            saving.save_checkpoint(self.pair, folder, self.private_state())
+            saving.save_checkpoint(self.pair, folder, self._resumer.state_dict() | self.private_state())
             return
-        saving.save_model(self.pair, folder)
+        saving.save_model(self.history, folder)
         if self.args.push_to_hub:
             self.push_to_hub()
 
     def save_merged(self, folder: str | Path) -> None:
         """Save the policy as a plain `transformers` model, with any adapter merged in. No detector is saved."""
         saving.save_merged(self.pair, folder)
+
+    def origin(self, dataset_name: str | None = None) -> Origin:
+        """Where the marked model came from, as it is recorded beside the detector."""
+        return self.history.origin(dataset_name)
 
     def write_model(self, model: Any, folder: str | Path) -> None:
         saving.write_model(model, self.processing_class, folder)

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from functools import cache
 from types import MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +44,38 @@ def call_through(wrapper: nn.Module, module: nn.Module, function: Callable[..., 
         return wrapper(*inputs)
     finally:
         restore()
+
+
+class Snapshot:
+    """A model's modules and tensors as they are now, to go back to. It copies no weight, so none may change in place.
+
+    PEFT can't take ranks out of an adapter, and its unmerging rounds. An optimiser needs the very same parameters.
+    """
+
+    CONTAINERS = ("_modules", "peft_config", "merged_adapters", "r", "lora_alpha", "scaling")
+
+    def __init__(self, model: nn.Module) -> None:
+        found = (vars(module).get(name) for module in model.modules() for name in self.CONTAINERS)
+        hooks = (module._forward_hooks for module in model.modules() if isinstance(module, nn.Linear))
+        self._containers: list[tuple[Any, Any]] = [
+            (container, container.copy()) for container in (*found, *hooks) if isinstance(container, dict | list)
+        ]
+        self._tensors = [(weight, weight.data) for weight in model.parameters()]
+
+    def restore(self) -> None:
+        for container, content in self._containers:
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(content)
+        for weight, data in self._tensors:
+            weight.data = data
+
+
+def keep_four_bit_layout(model: nn.Module) -> None:
+    """On a CPU with bf16 units, bitsandbytes repacks a layer when it is first run, and scrambles its scales when
+    `state_dict` unpacks it. Saving a checkpoint would change the model."""
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            vars(layer)["support_avx512bf16_for_cpu"] = False
 
 
 @cache

@@ -1,6 +1,7 @@
 """What several processes need beyond `Trainer`: one shared detector, and whole weights from sharded ones."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -29,7 +30,7 @@ def is_main() -> bool:
 
 def on_main[Result](compute: Callable[[], Result]) -> Result | None:
     """Run `compute` in the main process alone. The others don't wait, so a script may call this from that one only."""
-    with _loading_whole():
+    with loading_whole():
         return compute() if is_main() else None
 
 
@@ -47,6 +48,25 @@ def copy_from_main(tensors: Iterable[Tensor]) -> None:
             shared = tensor.contiguous()
             dist.broadcast(shared, 0)
             tensor.copy_(shared)
+
+
+def park(idle: Iterable[nn.Module | None], in_use: Iterable[nn.Module | None]) -> Callable[[], None]:
+    """Move to the CPU the weights that only `idle` models hold, still shared among them. The result moves them back."""
+    kept = {weight.data_ptr() for model in filter(None, in_use) for weight in model.parameters()}
+    groups: defaultdict[tuple[int, torch.device], list[nn.Parameter]] = defaultdict(list)
+    for model in filter(None, idle):
+        for weight in model.parameters():
+            if type(weight) is nn.Parameter and weight.data_ptr() not in kept:  # A quantised one is the policy's own.
+                groups[weight.data_ptr(), weight.device].append(weight)
+
+    def move(target: str | None = None) -> None:
+        for (_, home), weights in groups.items():
+            moved = weights[0].data.to(target or home)
+            for weight in weights:
+                weight.data = moved
+
+    move("cpu")
+    return move
 
 
 def make_whole(model: nn.Module) -> None:
@@ -74,28 +94,31 @@ class WholePolicy:
             raise WatermarkError("FSDP's first version is not supported. Set fsdp_version to 2.")
         self.policy = policy
         self.is_sharded = fsdp is not None or getattr(accelerator.state, "deepspeed_plugin", None) is not None
+        self.copy: Any = None
+
+    def copy_before_sharding(self) -> None:
         if self.is_sharded:
-            self._copy = frozen_copy(policy, share_weights=True)
-            self._trained = {name for name, weight in policy.named_parameters() if weight.requires_grad}
+            self.copy = frozen_copy(self.policy, share_weights=True)
+            self._trained = {name for name, weight in self.policy.named_parameters() if weight.requires_grad}
             for name in self._trained:
-                self._copy.get_parameter(name).data = self._copy.get_parameter(name).data.clone()
+                self.copy.get_parameter(name).data = self.copy.get_parameter(name).data.clone()
 
     @torch.no_grad()
     def __call__(self) -> Any:
         """Every process must call this together."""
-        if not self.is_sharded:
+        if self.copy is None:
             return self.policy
         for wrapped_name, weight in self.policy.named_parameters():
             name = wrapped_name.replace("_checkpoint_wrapped_module.", "")
             if name in self._trained:
                 with _gathered(weight):
                     whole = weight.full_tensor() if isinstance(weight, DTensor) else weight
-                    self._copy.get_parameter(name).copy_(whole)
-        return self._copy
+                    self.copy.get_parameter(name).copy_(whole)
+        return self.copy
 
 
 @contextmanager
-def _loading_whole() -> Iterator[None]:
+def loading_whole() -> Iterator[None]:
     """Under ZeRO-3, `from_pretrained` shards whatever it loads, and would wait for the other processes."""
     config = deepspeed_config() if is_deepspeed_zero3_enabled() else None
     if config is not None:

@@ -2,26 +2,27 @@
 
 import logging
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from transformers.trainer_utils import HubStrategy
 
 from trl_watermark.errors import WatermarkError
+from trl_watermark.files import workspace_beside
 from trl_watermark.release.export import CardOptions, Source
 from trl_watermark.release.hub import Hub
 from trl_watermark.release.publish import Destination, publish
 from trl_watermark.training import lora, saving
-from trl_watermark.training.pair import Pair
+from trl_watermark.training.history import History
 from trl_watermark.training.processes import on_main
 
 logger = logging.getLogger(__name__)
 
 
 class Pusher:
-    def __init__(self, pair: Pair) -> None:
-        self.pair = pair
-        self.args = args = pair.trainer.args
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.pair = history.pair
+        self.args = args = self.pair.trainer.args
         # `Trainer` would upload checkpoints: unmeasured adapters, optimiser state, and a pickle with the Hub token.
         self.pushes_after_training = args.push_to_hub and args.hub_strategy != HubStrategy.END
         if args.push_to_hub and args.hub_strategy in (HubStrategy.CHECKPOINT, HubStrategy.ALL_CHECKPOINTS):
@@ -33,7 +34,7 @@ class Pusher:
         self, message: str | None, token: str | None, revision: str | None, private: bool | None, card: dict[str, Any]
     ) -> str:
         trainer, cotraining = self.pair.trainer, self.pair.mark.cotraining
-        if not cotraining.is_prepared:
+        if not self.pair.has_begun:
             raise WatermarkError("There is no watermark to release before `train()`.")
         trainer.init_hf_repo(token, private)
         to = Destination(
@@ -46,20 +47,20 @@ class Pusher:
         )
         release = (trainer.state.global_step, to.repo, to.revision, card)
         if release != self._last_release:  # Scripts call `save_model` and then this, and measuring takes minutes.
+            policy = self.pair.marked_policy()
             cotraining.calibrate()
-            policy = self.pair.whole_policy()
             on_main(lambda: self._release(policy, to, **card))
             self._last_release = release
         return trainer.hub_model_id
 
     def _release(self, policy: Any, to: Destination, dataset_name: str | None = None, **card: Any) -> None:
-        pair, origin = self.pair, self.pair.origin(dataset_name)
+        pair, history, origin = self.pair, self.history, self.history.origin(dataset_name)
         options = CardOptions(**{"name": Path(to.repo or "").name} | card)
-        saving.save_detector(pair, pair.vault.folder)
-        with TemporaryDirectory() as workspace:
-            model = Path(workspace) / "model"
+        saving.save_detector(history, pair.vault.folder)
+        with workspace_beside(pair.vault.folder) as workspace:
+            model = workspace / "model"
             saving.write_model(lora.merged(policy), pair.trainer.processing_class, model)
-            measured = (pair.mark.reference, pair.held_out, pair.rewards)
+            measured = (history.unmarked_model(), history.held_out, history.rewards)
             publish(Source(model, pair.vault.folder, *measured, origin.starting_model, origin.training), options, to)
 
 

@@ -1,5 +1,6 @@
 """The examples, and `add_watermark` on TRL's own trainers."""
 
+import copy
 import json
 import runpy
 import sys
@@ -8,58 +9,24 @@ from pathlib import Path
 import pytest
 import torch
 import trl
-from datasets import load_dataset
-from peft import LoraConfig
-from tiny import TEST_KEY, counting_reward, logged, mean_score, texts_of, trlwm
-from transformers import AutoModelForSequenceClassification
+from datasets import Dataset
+from peft import LoraConfig, PeftModel, PrefixTuningConfig, get_peft_model
+from tiny import MARKED, TEST_KEY, logged, mean_score, saved_score, texts_of, trlwm
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 
 from trl_watermark import Detector, WatermarkError, add_watermark
 from trl_watermark.detectors.key import Key
+from trl_watermark.training import lora, placing
+from trl_watermark.training.origin import adapter_in, saved_source
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
-COLUMNS = {"dpo": ("prompt", "chosen", "rejected"), "sft": ("prompt", "completion")}
-
-
-@pytest.fixture
-def data_for(tmp_path, words):
-    def write(method):
-        (tmp_path / "data").mkdir(exist_ok=True)
-        for split, starts in (("train", range(64)), ("test", range(64, 80))):
-            columns = list(enumerate(COLUMNS.get(method, ["prompt"])))
-            rows = [{name: " " + " ".join(words[i + 100 * n :][: 2 + 8 * n]) for n, name in columns} for i in starts]
-            (tmp_path / f"data/{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        return tmp_path / "data"
-
-    return write
-
-
-@pytest.fixture
-def trl_trainer(tmp_path, base_model, data_for):
-    def build(method, lora=True, watermark=True, **settings):
-        settings = {
-            "max_steps": 2,
-            "use_cpu": True,
-            "bf16": False,
-            "logging_steps": 1,
-            "save_strategy": "no",
-        } | settings
-        options = {"peft_config": LoraConfig(r=8, target_modules="all-linear") if lora else None}
-        if method in ("grpo", "rloo"):
-            settings["max_completion_length"], options["reward_funcs"] = 12, counting_reward
-        args = getattr(trl, f"{method.upper()}Config")(str(tmp_path / "out"), disable_tqdm=True, **settings)
-        dataset = load_dataset(str(data_for(method)), split="train", cache_dir=tmp_path / "cache")
-        torch.manual_seed(0)
-        trainer = getattr(trl, f"{method.upper()}Trainer")(str(base_model), args=args, train_dataset=dataset, **options)
-        TEST_KEY.save(tmp_path / "test.key")
-        small = {"key_file": str(tmp_path / "test.key"), "check_texts": 0, "detector_settings": {"num_fit_texts": 32}}
-        return add_watermark(trainer, **small) if watermark else trainer
-
-    return build
+IDS = torch.tensor([[5, 6, 7]])
+SOME = {"target_modules": ["q_proj", "v_proj"]}
 
 
 @pytest.mark.parametrize("method", ["ppo", "grpo", "rloo", "dpo", "sft"])
 def test_each_example_leaves_a_model_that_releases(method, tmp_path, base_model, tokenizer, data_for, monkeypatch):
-    flags = f"--model_name_or_path {base_model} --dataset_name {data_for(method)} --output_dir {tmp_path}/out"
+    flags = f"--model_name_or_path {base_model} --dataset_name {data_for(method.upper())} --output_dir {tmp_path}/out"
     flags += " --use_cpu --bf16 false --max_steps 2" + " --use_peft --lora_target_modules q_proj v_proj" * (
         method != "rloo"
     )
@@ -89,60 +56,178 @@ def test_each_example_leaves_a_model_that_releases(method, tmp_path, base_model,
         == 0
     )
     assert json.loads((tmp_path / "release/model/config.json").read_text())["use_cache"]
-    assert mean_score(Detector.from_pretrained(tmp_path / "out"), texts_of(tmp_path / "release/model")) > 2.5
+    assert mean_score(Detector.from_pretrained(tmp_path / "out"), texts_of(tmp_path / "release/model")) > MARKED
 
 
-@pytest.mark.parametrize(("method", "lora"), [("sft", True), ("sft", False), ("dpo", True), ("dpo", False)])
-def test_an_offline_loss_does_not_see_the_mark(trl_trainer, method, lora):
-    plain, marked = (trl_trainer(method, lora, watermark, learning_rate=1e-4) for watermark in (False, True))
-    for trainer in (plain, marked):
+@pytest.mark.parametrize(
+    ("method", "adapter", "settings"),
+    [
+        ("SFT", True, {"weight_decay": 10.0, "neftune_noise_alpha": 5}),
+        ("DPO", True, {}),
+        ("DPO", False, {"sync_ref_model": True, "ref_model_sync_steps": 1}),
+        ("KTO", LoraConfig(**SOME, use_dora=True), {}),
+        ("GRPO", LoraConfig(**SOME, init_lora_weights="pissa"), {"beta": 0.1}),
+        ("Distillation", False, {}),
+        ("plain", False, {}),
+    ],
+)
+def test_training_is_that_of_the_bare_trainer_and_what_is_saved_is_marked(
+    trl_trainer, method, adapter, settings, tmp_path
+):
+    evaluates = method in ("SFT", "DPO", "KTO")
+    settings = settings | {"learning_rate": 1e-3} | ({"eval_strategy": "steps"} if evaluates else {})
+    logs, logits = [], []
+    for mark in (None, {}):
+        trainer = trl_trainer(method, copy.deepcopy(adapter), mark, **settings)
         trainer.train()
-    assert logged(marked, "loss") == pytest.approx(logged(plain, "loss"), abs=2e-3)
-    ids = torch.tensor([[5, 6, 7]])
-    assert (marked.model.train()(ids).logits - plain.model(ids).logits).abs().max() > 0.5  # Afterwards it shows.
+        if evaluates:
+            trainer.evaluate()
+        logs.append([logged(trainer, name) for name in ("loss", "kl", "eval_loss", "eval_rewards/accuracies")])
+        logits.append(lora.unwrapped(trainer.model).eval()(IDS).logits)
+    assert logs[0] == logs[1] and len(logs[0][0]) == 2
+    assert (logits[0] - logits[1]).abs().max() > 0.3  # The script's own model is marked too.
+    trainer.save_model()
+    assert saved_score(tmp_path / "out") > MARKED
+    with saved_source(tmp_path / "out", None) as source:
+        assert source.training.method == {"plain": "fine-tuning"}.get(method, method)
+        assert source.training.sharpening == trainer.watermark.weights.sharpening
 
 
-@pytest.mark.parametrize("lora", [True, False])
-def test_an_online_kl_penalty_does_not_see_the_mark_and_the_detector_trains(trl_trainer, lora):
-    trainer = trl_trainer("grpo", lora, beta=0.1)
+@pytest.mark.parametrize("kind", ["add_adapter", "named", "added tokens"])
+def test_each_kind_of_adapter_is_saved_with_the_mark(trl_trainer, kind, base_model, tmp_path):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(base_model), AutoTokenizer.from_pretrained(base_model)
+    if kind == "add_adapter":
+        model.add_adapter(LoraConfig(**SOME))
+    elif kind == "named":
+        model = get_peft_model(model, LoraConfig(**SOME), "mine")
+        model.add_adapter("spare", LoraConfig(**SOME))
+    else:
+        tokenizer.add_tokens(["<think>"])
+        model.resize_token_embeddings(520, mean_resizing=False)
+        model = get_peft_model(model, LoraConfig(**SOME, trainable_token_indices=[512]))
+    trainer = trl_trainer("SFT", False, {"check_texts": 16}, model, options={"processing_class": tokenizer})
     trainer.train()
-    assert logged(trainer, "kl")[0] == pytest.approx(0, abs=1e-5)
-    assert trainer.detector.trust.token_network[2].weight.any()
+    trainer.save_model()
+    assert trainer.watermark_problems == [] and adapter_in(tmp_path / "out")
+    assert saved_score(tmp_path / "out") > MARKED
 
 
-def test_an_edit_whose_inputs_have_drifted_is_fitted_again(trl_trainer, tmp_path):
-    def score():
-        trainer.save_merged(tmp_path / "merged")
-        return mean_score(trainer.detector, texts_of(tmp_path / "merged"))
-
-    trainer = trl_trainer("sft")
-    trainer.watermark.prepare(trainer.model)
-    # The unmarked model computes the same after this, and the edit reads the opposite of what it was fitted on.
-    mlp = trainer.model.get_base_model().model.layers[-1].mlp
-    for layer in (mlp.up_proj, mlp.down_proj):
-        layer.base_layer.weight.data.neg_()
-    assert score() < -2
+def test_the_closing_check_judges_the_saved_files(trl_trainer, monkeypatch):
+    monkeypatch.setattr(placing, "write", placing.lay_under)  # A marked model, whose adapter lacks the mark.
+    trainer = trl_trainer("SFT", mark={"check_texts": 16})
     trainer.train()
-    assert score() > 2.5
+    assert "doesn't show" in trainer.watermark_problems[0]
 
 
-@pytest.mark.parametrize("method", ["grpo", "sft"])
-def test_resuming_gives_the_weights_of_an_unbroken_run(trl_trainer, tmp_path, method):
-    unbroken, resumed = (trl_trainer(method, max_steps=4, save_strategy="steps", save_steps=2) for _ in range(2))
+def test_the_best_checkpoint_is_the_one_marked_and_no_checkpoint_is_released(trl_trainer, tmp_path):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    trainer = trl_trainer(
+        "SFT", False, eval_strategy="steps", save_strategy="steps", save_steps=1, learning_rate=1e-3, **best
+    )
+    trainer.train()
+    trainer.save_model()
+    assert trainer.state.best_model_checkpoint.endswith("checkpoint-1")
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path / "out/checkpoint-1")
+    trainer.watermark.weights.write_into(expected)
+    assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path / "out")(IDS).logits, expected(IDS).logits)
+    assert trlwm("release", tmp_path / "out/checkpoint-2", "--to", tmp_path / "release") != 0
+    assert not (tmp_path / "release/model").exists()
+
+
+def test_an_interrupted_script_saves_a_marked_model_and_a_second_training_adds_no_second_mark(trl_trainer, tmp_path):
+    class Interrupter(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            raise KeyboardInterrupt
+
+    def ranks():
+        return sum(sum(layer.r.values()) for layer in lora.adapted_layers(trainer.model).values())
+
+    trainer = trl_trainer("SFT", options={"callbacks": [Interrupter]})
+    before = ranks()
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.save_model()
+    assert saved_score(tmp_path / "out") > MARKED and ranks() == before
+
+    trainer.remove_callback(Interrupter)
+    for _ in range(2):
+        trainer.train()
+        assert ranks() == before + sum(len(update.reader) for update in trainer.watermark.weights.updates.values())
+
+
+def test_training_is_kept_when_marking_fails(trl_trainer, monkeypatch, tmp_path, base_model):
+    def fail(*_, **__):
+        raise MemoryError
+
+    monkeypatch.setattr("trl_watermark.training.marks.fit_mark", fail)
+    trainer = trl_trainer("SFT", learning_rate=1e-2)
+    with pytest.raises(MemoryError, match="unfinished"):
+        trainer.train()
+    kept = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(base_model), tmp_path / "out-detector/unfinished"
+    )
+    assert torch.equal(kept(IDS).logits, lora.unwrapped(trainer.model).eval()(IDS).logits)
+
+
+@pytest.mark.parametrize("rate", [0.01, 0])
+def test_the_detector_learns_from_the_marked_policy_unless_frozen(trl_trainer, monkeypatch, rate):
+    trainer = trl_trainer("SFT", mark={"detector_settings": {"num_fit_texts": 32, "learning_rate": rate}})
+    seen, ids, update = [], set(), trainer.detector.update_on_edits
+
+    def watched(originals, edited):
+        seen.extend(originals)
+        ids.add(trainer.detector.id)
+        return update(originals, edited)
+
+    monkeypatch.setattr(trainer.detector, "update_on_edits", watched)
+    trainer.train()
+    assert mean_score(trainer.detector, seen) > MARKED
+    assert (len(ids) > 1) == bool(rate)
+
+
+@pytest.mark.parametrize(("method", "adapter"), [("SFT", True), ("DPO", False)])
+def test_frozen_weights_are_held_once(trl_trainer, method, adapter):
+    trainer = trl_trainer(method, adapter)
+    held = {weight.data_ptr() for weight in (trainer.model if adapter else trainer.ref_model).parameters()}
+    assert all(weight.data_ptr() in held for weight in trainer.detector.backbone.parameters())
+
+
+def test_resuming_gives_the_weights_of_an_unbroken_run(trl_trainer, tmp_path):
+    unbroken, resumed = (trl_trainer("GRPO", max_steps=4, save_strategy="steps", save_steps=2) for _ in range(2))
     unbroken.train()
     resumed.train(tmp_path / "out/checkpoint-2")
     assert resumed.detector.id == unbroken.detector.id
     assert all(map(torch.equal, resumed.model.parameters(), unbroken.model.parameters()))
 
 
+def test_a_run_whose_key_is_gone_is_not_resumed(trl_trainer, tmp_path):
+    def build():
+        return trl_trainer("SFT", mark={"key_file": None, "alpha": 1}, save_strategy="steps", save_steps=1)
+
+    build().train()
+    (tmp_path / "out-detector/key.json").unlink()
+    with pytest.raises(WatermarkError, match=r"key\.json back"):
+        build().train(resume_from_checkpoint=True)
+    assert not (tmp_path / "out-detector/key.json").exists()
+
+
 def test_a_mark_that_did_not_take_is_reported_and_the_script_goes_on(trl_trainer, caplog):
-    trainer = add_watermark(trl_trainer("sft", watermark=False), kl_budget=0.001, check_texts=16)
+    trainer = trl_trainer("SFT", mark={"kl_budget": 0.001, "check_texts": 16})
     trainer.train()
     assert "no usable watermark" in caplog.text and "kl_budget" in trainer.watermark_problems[0]
 
 
-def test_mistakes_are_named(trl_trainer):
+def test_what_cannot_work_is_refused_before_training(trl_trainer, base_model, tmp_path, tokenizer):
     with pytest.raises(WatermarkError, match="Did you mean 'alpha'"):
-        add_watermark(trl_trainer("sft", watermark=False), alhpa=0.5)
+        trl_trainer("SFT", mark={"alhpa": 0.5})
     with pytest.raises(WatermarkError, match="already has"):
-        add_watermark(trl_trainer("sft"))
+        add_watermark(trl_trainer("SFT"))
+    with pytest.raises(WatermarkError, match="PREFIX_TUNING"):
+        trl_trainer(
+            "SFT", PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), activation_checkpointing=False
+        )
+    classifier = AutoModelForSequenceClassification.from_pretrained(base_model, num_labels=1)
+    pairs = Dataset.from_dict({"chosen": ["we"], "rejected": ["the"]})
+    args = trl.RewardConfig(str(tmp_path / "out"), use_cpu=True, bf16=False)
+    with pytest.raises(WatermarkError, match="causal language model"):
+        add_watermark(trl.RewardTrainer(classifier, args, train_dataset=pairs, processing_class=tokenizer))

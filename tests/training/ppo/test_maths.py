@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trl_watermark.training.budget import KLBudget
 from trl_watermark.training.ppo import maths
+from trl_watermark.training.ppo.budget import INITIAL_BETA, choose_budget
 from trl_watermark.training.rewards.models import Standardizer
 
 T = torch.tensor
@@ -71,17 +71,32 @@ def test_exact_reward_gradient_is_the_mean_of_the_sampled_one():
     assert torch.allclose(exact, sampled, atol=0.003)
 
 
-def test_alpha_divides_the_budget():
-    shares = [KLBudget(alpha, 0.12, None).watermark_share for alpha in (0, 0.5, 1)]
-    assert shares == pytest.approx([0.0984, 0.084, 0], abs=1e-4)
+@pytest.mark.parametrize("mark", [0.0, 0.1, 0.5])
+@pytest.mark.parametrize(("moved", "direction"), [(0.2, 1), (0.05, -1)])
+def test_the_alignment_has_the_same_room_whatever_the_mark_costs(mark, moved, direction):
+    budget, misfit = choose_budget(None, None, 0.12, has_pull=True), mark / 5
+    budget.adapt(mark, misfit)
+    resting = budget.resting_beta
+    budget.adapt(mark + moved, misfit + moved)
+    assert budget.beta == pytest.approx(resting * max(moved / 0.12, 0.6) ** 2.05)
+    assert (budget.beta - resting) * direction > 0
 
 
-@pytest.mark.parametrize(("fixed", "kl", "direction"), [(None, 0.2, 1), (None, 0.05, -1), (0.1, 0.2, 0)])
-def test_beta_follows_the_budget_unless_it_is_fixed(fixed, kl, direction):
-    budget = KLBudget(0.5, 0.12, fixed, tilt=0.5)
-    before = budget.beta
-    budget.adapt(kl)
-    assert (budget.beta > before) - (budget.beta < before) == direction
+@pytest.mark.parametrize("first", [0.0, 0.1, 0.4])
+@pytest.mark.parametrize(("kl", "direction"), [(0.21, 1), (0.19, -1)])
+def test_a_kl_budget_bounds_the_total(first, kl, direction):
+    budget = choose_budget(None, 0.2, 0.12, has_pull=True)
+    budget.adapt(first, 0)
+    resting = budget.resting_beta
+    budget.adapt(kl, 0)
+    assert (budget.beta - resting) * direction > 0
+
+
+@pytest.mark.parametrize(("kl_coef", "has_pull", "beta"), [(0.05, True, 0.05), (None, False, INITIAL_BETA)])
+def test_beta_stays_if_it_is_fixed_or_has_nothing_to_restrain(kl_coef, has_pull, beta):
+    budget = choose_budget(kl_coef, 0.2, 0.12, has_pull)
+    budget.adapt(5, 5)
+    assert budget.beta == beta
 
 
 def test_rewards_keep_the_scale_of_the_first_ones():

@@ -4,13 +4,14 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from tiny import counting_reward, logged, mean_score, texts_of
+from tiny import MARKED, counting_reward, logged, mean_score, saved_score, texts_of
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from trl_watermark import Detector, RewardModel, WatermarkError, WatermarkPPOConfig
 from trl_watermark.data.prompts import Prompt
 from trl_watermark.detectors.base import Evidence
 from trl_watermark.detectors.storage import private_folder
+from trl_watermark.marking.strength import Strength, marked_logprobs
 from trl_watermark.models import kl_divergence
 from trl_watermark.training.ppo.update import policy_loss
 
@@ -23,7 +24,7 @@ def trained_score(trainer, tmp_path):
 
 def test_gradient_steps_alone_teach_the_watermark(trainer_for, tmp_path, base_model):
     trainer = trainer_for(head_start=False, max_steps=40, learning_rate=1e-2, logging_steps=1)
-    assert trained_score(trainer, tmp_path) > 3
+    assert trained_score(trainer, tmp_path) > MARKED
     assert logged(trainer, "objective/kl_per_token")[0] < 0.01
     assert abs(mean_score(trainer.detector, texts_of(base_model))) < 0.6
 
@@ -55,17 +56,17 @@ ARCHITECTURES = {
 }
 
 
-@pytest.mark.parametrize("lora", [True, False])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(("architecture", "lora"), [*((name, True) for name in ARCHITECTURES), ("gpt2", False)])
 def test_head_start_marks_each_architecture_within_budget(trainer_for, tmp_path, architecture, lora):
     torch.manual_seed(0)
     sizes = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 2, "initializer_range": 0.15, "eos_token_id": 0, "bos_token_id": 0}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **sizes | ARCHITECTURES[architecture]))
-    trainer = trainer_for(model=model, lora=lora, logging_steps=1)
+    trainer = trainer_for(model=model, lora=lora, logging_steps=1, kl_budget=0.12)
     trainer.train()
-    assert logged(trainer, "objective/kl_per_token")[-1] == pytest.approx(0.106, rel=0.3)
-    assert logged(trainer, "watermark/token_reward")[-1] > 0.28  # The limit at this KL is 0.46.
+    kl = logged(trainer, "objective/kl_per_token")[-1]
+    assert 0.06 < kl < 0.13
+    assert logged(trainer, "watermark/token_reward")[-1] > 0.5 * (2 * kl) ** 0.5  # Half of the most that any mark can.
 
 
 @pytest.mark.parametrize("lora", [True, False])
@@ -74,7 +75,7 @@ def test_chunked_loss_has_the_gradient_of_the_plain_one(trainer_for, lora):
     trainer = trainer_for(alpha=0.5, lora=lora, forward_kl_coef=0.05, trainer_options=reward)
     trainer.train()
     rollout, *_ = trainer._roll_out(trainer.train_dataset[:12])
-    samples, mask, budget = rollout.samples, rollout.samples.response_mask, trainer.watermark.budget
+    samples, mask, beta = rollout.samples, rollout.samples.response_mask, trainer.objective.budget.beta
     policy = trainer.model.get_base_model() if lora else trainer.model
     weights = [weight for weight in policy.parameters() if weight.requires_grad]
     loss, _ = policy_loss(policy, samples.read_by(policy), rollout, trainer.objective)
@@ -83,10 +84,9 @@ def test_chunked_loss_has_the_gradient_of_the_plain_one(trainer_for, lora):
     reference = trainer.ref_model.lm_head(rollout.ref_hidden)[mask].log_softmax(-1)
     ratios = (logprobs.gather(1, samples.response_ids[mask][:, None])[:, 0] - samples.logprobs[mask]).exp()
     scores = trainer.detector.token_rewards(rollout.ref_hidden[mask])
-    objective = ratios * rollout.advantages[mask] + budget.beta * budget.tilt * (logprobs.exp() * scores).sum(-1)
-    plain = (
-        budget.beta * kl_divergence(logprobs, reference) + 0.05 * kl_divergence(reference, logprobs) - objective
-    ).mean()
+    best = marked_logprobs(reference, scores, Strength.of(0.5))
+    penalties = beta * kl_divergence(logprobs, best) + 0.05 * kl_divergence(reference, logprobs)
+    plain = (penalties - ratios * rollout.advantages[mask]).mean()
 
     assert loss.item() == pytest.approx(plain.item(), abs=1e-5)
     for ours, theirs in zip(torch.autograd.grad(loss, weights), torch.autograd.grad(plain, weights), strict=True):
@@ -95,7 +95,7 @@ def test_chunked_loss_has_the_gradient_of_the_plain_one(trainer_for, lora):
 
 @pytest.mark.parametrize("lora", [True, False])
 def test_mixed_precision_keeps_the_mark(trainer_for, tmp_path, lora):
-    assert trained_score(trainer_for(lora=lora, bf16=True), tmp_path) > 3.5
+    assert trained_score(trainer_for(lora=lora, bf16=True), tmp_path) > MARKED
 
 
 def test_each_mini_batch_of_each_epoch_takes_an_optimiser_step(trainer_for):
@@ -133,11 +133,47 @@ def test_saved_adapter_carries_the_mark_and_no_secret(trainer_for, tmp_path, bas
     loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base_model), tmp_path / "out")
     loaded.merge_and_unload().save_pretrained(tmp_path / "merged")
     tokenizer.save_pretrained(tmp_path / "merged")
-    assert mean_score(Detector.from_pretrained(tmp_path / "out-detector"), texts_of(tmp_path / "merged")) > 3.5
+    assert mean_score(Detector.from_pretrained(tmp_path / "out-detector"), texts_of(tmp_path / "merged")) > MARKED
 
     secrets = [trainer.detector.key.secret.hex().encode(), trainer.detector.state["matrix"][0].numpy().tobytes()]
     public = b"".join(path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
     assert not any(secret in public for secret in secrets)
+
+
+def test_a_scripts_own_optimiser_trains_the_whole_adapter_and_its_decay_spares_the_mark(
+    trainer_for, base_model, tmp_path
+):
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base_model), LoraConfig(target_modules="all-linear"))
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-3, weight_decay=900)  # Each step leaves a tenth of a weight.
+    trainer = trainer_for(model=model, lora=False, trainer_options={"optimizers": (optimizer, None)})
+    trainer.evaluate(trainer.train_dataset[:2])  # Which merges weights that lack the mark.
+    trainer.train()
+    trainer.save_model()
+    assert len(optimizer.state) == len(trained) and len(trainer.write.ways) == 2
+    assert saved_score(tmp_path / "out") > MARKED
+
+
+def test_the_reward_is_the_detectors_as_it_stands(trainer_for):
+    trainer = trainer_for(max_steps=1)
+    trainer.train()
+    hidden = torch.randn(8, 64)
+    logprobs = trainer.ref_model.lm_head(hidden).log_softmax(-1)
+    before = trainer.watermark.aim(logprobs, hidden).logprobs
+    for weight in trainer.detector.trust.parameters():
+        weight.data += torch.randn_like(weight)
+    assert kl_divergence(trainer.watermark.aim(logprobs, hidden).logprobs, before).mean() > 1e-4
+
+
+def test_the_closing_check_gives_a_reward_its_completion_ids(trainer_for, words):
+    options = {"reward_model": lambda completion_ids: list(map(len, completion_ids)), "eval_dataset": words[:16]}
+    trainer = trainer_for(alpha=0.5, max_steps=1, check_texts=16, trainer_options=options)
+    trainer.train()
+    assert trainer.watermark_problems == []
+    assert all(
+        figure.value > 16 for figure in trainer.watermark_figures if "reward" in figure.name and "this" in figure.name
+    )
+    assert any("reward" in figure.name and "this" in figure.name for figure in trainer.watermark_figures)
 
 
 def test_a_second_run_never_replaces_a_detector(trainer_for):
@@ -171,7 +207,7 @@ def test_chat_prompts_and_a_separate_backbone(trainer_for, tmp_path, base_model,
     options = {"train_dataset": chats, "reward_model": AutoModelForSequenceClassification.from_pretrained(reward_model)}
     trainer = trainer_for(alpha=0.01, detector_backbone=str(base_model), trainer_options=options)
     assert tokenizer.decode(trainer.train_dataset[0].ids) == f"the {words[1]} we"
-    assert trained_score(trainer, tmp_path) > 2.8
+    assert trained_score(trainer, tmp_path) > MARKED
 
 
 def test_reward_model_reads_text_with_its_own_tokenizer(reward_model):

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from peft import LoraConfig, get_peft_model
 from record_trl_ppo import CASES, FIXTURES, PROMPTS, SHARED, parts
-from tiny import counting_reward, logged, mean_score, texts_of
+from tiny import MARKED, counting_reward, logged, mean_score, texts_of
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
@@ -67,7 +67,6 @@ def test_yaml_flags_collator_callbacks_and_evaluation(tmp_path, base_model, toke
         [*flags.split(), "--check_texts", "16", "--logging_steps", "2", "--detector_settings", '{"num_fit_texts": 32}']
     )
     assert args.detector_settings == {"num_fit_texts": 32}
-    args.kl_budget = 0.4
     episodes = []
 
     class Watcher(TrainerCallback):
@@ -89,10 +88,20 @@ def test_yaml_flags_collator_callbacks_and_evaluation(tmp_path, base_model, toke
     assert len(logged(trainer, "eval_reward")) == 2
     assert f"{words[0]} → " in capsys.readouterr().out
     assert trainer.watermark_problems == [] and trainer.watermark_figures
-    assert mean_score(trainer.detector, texts_of(tmp_path / "out")) > 3  # At a learning rate of 3e-6.
+    assert mean_score(trainer.detector, texts_of(tmp_path / "out")) > MARKED  # At a learning rate of 3e-6.
     saved = safetensors.torch.load_file(tmp_path / "out/model.safetensors")
     assert saved.keys() == AutoModelForCausalLM.from_pretrained(base_model).state_dict().keys()
     assert GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id in (0, [0])
+
+
+def test_a_script_that_sets_no_logging_steps_logs_every_update(tmp_path, base_model, tokenizer, words):
+    small = {"use_cpu": True, "response_length": 4, "detector_settings": {"num_fit_texts": 8}}
+    args = PPOConfig(str(tmp_path / "out"), total_episodes=24, alpha=1, **small)
+    trainer = PPOTrainer(
+        args, tokenizer, AutoModelForCausalLM.from_pretrained(base_model), None, counting_reward, words[:24]
+    )
+    trainer.train()
+    assert logged(trainer, "episode") == [8, 16, 24]
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,18 @@
 """Two ways to estimate α·RM + (1−α)·D − β·KL. A trainer chooses one when it is built."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from trl_watermark.errors import WatermarkError
 from trl_watermark.generation.sampler import Samples
 from trl_watermark.models import kl_divergence, logprobs_of, vocabulary_chunks
 from trl_watermark.training.config import WatermarkPPOConfig
-from trl_watermark.training.marks import Mark
+from trl_watermark.training.marks import Aim, Mark
 from trl_watermark.training.ppo import maths
+from trl_watermark.training.ppo.budget import KLBudget, choose_budget
 from trl_watermark.training.rewards.models import Standardizer
 
 
@@ -20,6 +23,8 @@ class Objective(ABC):
         self.args = args
         self.mark = mark
         self.standardize = Standardizer()
+        self._kl_budget = args.kl_budget
+        self.budget = self._new_budget()
 
     @abstractmethod
     def weigh(self, scores: Tensor) -> Tensor:
@@ -41,8 +46,27 @@ class Objective(ABC):
     ) -> dict[str, Tensor]:
         """The surrogate and whatever is summed over the vocabulary, as "loss", beside statistics: (positions,)."""
 
-    def _ref_logprobs(self, ref_hidden: Tensor) -> Tensor:
-        return maths.at_temperature(logprobs_of(self.mark.reference, ref_hidden), self.args.temperature)
+    def state_dict(self) -> dict[str, Any]:
+        settings = {"kl_coef": self.args.kl_coef, "kl_budget": self._kl_budget}
+        return settings | {"budget": vars(self.budget), "first_rewards": self.standardize.first_rewards}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A run keeps its `kl_budget`, which had a default when checkpoints were of version 2."""
+        if state["kl_coef"] != self.args.kl_coef or self.args.kl_budget not in (None, state["kl_budget"]):
+            raise WatermarkError("The checkpoint was trained with another kl_budget or kl_coef.")
+        self._kl_budget, self.standardize.first_rewards = state["kl_budget"], state["first_rewards"]
+        self.budget = self._new_budget()
+        self.budget.load_state_dict(state["budget"])
+
+    def _new_budget(self) -> KLBudget:
+        has_pull = self.args.alpha > 0 or self.mark.rewards_texts
+        return choose_budget(self.args.kl_coef, self._kl_budget, self.args.alignment_kl, has_pull)
+
+    def _anchors(self, ref_hidden: Tensor, reading: Tensor) -> tuple[Tensor, Tensor, Aim]:
+        """Log-probabilities at the rollouts' temperature, of the starting model and of the mark's best policy."""
+        logprobs, temperature = logprobs_of(self.mark.reference, ref_hidden), self.args.temperature
+        aim = self.mark.aim(logprobs, reading)
+        return maths.at_temperature(logprobs, temperature), maths.at_temperature(aim.logprobs, temperature), aim
 
 
 class ExactObjective(Objective):
@@ -63,19 +87,19 @@ class ExactObjective(Objective):
     def token_loss(
         self, surrogate: Tensor, logprobs: Tensor, probabilities: Tensor, ref_hidden: Tensor, reading: Tensor
     ) -> dict[str, Tensor]:
-        loss, budget = surrogate, self.mark.budget
-        ref_logprobs, rewards = self._ref_logprobs(ref_hidden), self.mark.token_rewards(reading)
+        plain, marked, aim = self._anchors(ref_hidden, reading)
+        loss, fixed = surrogate, probabilities.detach()
         if self.args.forward_kl_coef:
-            loss = loss + self.args.forward_kl_coef * kl_divergence(ref_logprobs, logprobs)
-        # The log-ratio's own gradient has a mean of zero, so holding it fixed saves passes over the vocabulary.
-        log_ratios = logprobs.detach() - ref_logprobs
-        # Rollouts' logits are divided by the temperature, so the same mark tilts them further. The reward's weight
-        # scales with β, so that the mark keeps its share while β restrains the alignment.
-        costs = log_ratios.sub(rewards, alpha=budget.tilt / self.args.temperature)
+            loss = loss + self.args.forward_kl_coef * kl_divergence(plain, logprobs)
+        # KL from the marked model is the plain KL less the detector's reward, at a weight that scales with β. So the
+        # mark keeps its strength while β restrains the alignment. The log-ratio's own gradient has a mean of zero, and
+        # holding it fixed saves passes over the vocabulary.
+        kl_from_mark = maths.expectation(probabilities, logprobs.detach() - marked)
         return {
-            "loss": loss + budget.beta * maths.expectation(probabilities, costs),
-            "objective/kl_per_token": maths.expectation(probabilities.detach(), log_ratios),
-            **self.mark.token_statistics(probabilities.detach(), ref_logprobs, rewards),
+            "loss": loss + self.budget.beta * kl_from_mark,
+            "objective/kl_per_token": maths.expectation(fixed, logprobs.detach() - plain),
+            "objective/kl_from_mark": kl_from_mark,
+            **aim.statistics(fixed, plain),
         }
 
 
@@ -94,12 +118,13 @@ class SampledObjective(Objective):
             for logprobs in self._sampled_logprobs(samples, ref_hidden, reading)
         )
         # KL from the marked reference is the plain KL less the detector's reward, in one term.
-        penalties = self.mark.budget.beta * marked_kl * mask
+        penalties = self.budget.beta * marked_kl * mask
         rewards = rewards - penalties
         if self.args.whiten_rewards:
             rewards = maths.whitened(rewards, mask) + maths.masked_mean(rewards, mask)
         return rewards, {
             "objective/kl_per_token": maths.masked_mean(kl, mask).item(),
+            "objective/kl_from_mark": maths.masked_mean(marked_kl, mask).item(),
             "objective/non_score_reward": -penalties.sum(1).mean().item(),
         }
 
@@ -111,18 +136,17 @@ class SampledObjective(Objective):
     ) -> dict[str, Tensor]:
         if not self.args.forward_kl_coef:
             return {"loss": surrogate}
-        return {"loss": surrogate + self.args.forward_kl_coef * kl_divergence(self._ref_logprobs(ref_hidden), logprobs)}
+        plain = maths.at_temperature(logprobs_of(self.mark.reference, ref_hidden), self.args.temperature)
+        return {"loss": surrogate + self.args.forward_kl_coef * kl_divergence(plain, logprobs)}
 
     def _sampled_logprobs(self, samples: Samples, ref_hidden: Tensor, reading: Tensor) -> list[Tensor]:
         """Of each sampled token, (batch, response), under the starting model and under the mark's best policy."""
-        mask, temperature = samples.response_mask, self.args.temperature
+        mask = samples.response_mask
         tokens, ref_hidden, reading = samples.response_ids[mask][:, None], ref_hidden[mask], reading[mask]
         chosen = torch.zeros(len(tokens), 2, device=mask.device)
         for rows in vocabulary_chunks(len(tokens), mask.device):
-            logprobs = logprobs_of(self.mark.reference, ref_hidden[rows])
-            tempered = maths.at_temperature(logprobs, temperature)
-            marked = self.mark.best_logprobs(logprobs, tempered, reading[rows], temperature)
-            chosen[rows] = torch.cat([tempered.gather(1, tokens[rows]), marked.gather(1, tokens[rows])], 1)
+            plain, marked, _ = self._anchors(ref_hidden[rows], reading[rows])
+            chosen[rows] = torch.cat([plain.gather(1, tokens[rows]), marked.gather(1, tokens[rows])], 1)
         return [torch.zeros_like(samples.logprobs).masked_scatter(mask, column) for column in chosen.T]
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import chain
 from statistics import fmean, pvariance
 from time import perf_counter
@@ -13,19 +14,23 @@ from accelerate.utils import DistributedType, gather_object
 from peft import PeftConfig, PeftModel
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback, TrainerControl, set_seed
+from transformers.trainer_utils import TrainOutput
 
 from trl_watermark.data.prompts import Prompt, encode_prompts
 from trl_watermark.errors import WatermarkError
+from trl_watermark.evaluation.negatives import TrainingNegatives
 from trl_watermark.generation.sampler import Samples
-from trl_watermark.models import context_length, mean_kl, stop_token_ids
+from trl_watermark.models import context_length, mean_kl, standard_tokenizer, stop_token_ids
 from trl_watermark.training import lora, policy
+from trl_watermark.training.choosing import choose_mark
 from trl_watermark.training.config import ADAPTER_LEARNING_RATE, FULL_LEARNING_RATE, WatermarkPPOConfig
-from trl_watermark.training.cotraining import CoTraining
-from trl_watermark.training.marks import choose_mark
+from trl_watermark.training.history import History
+from trl_watermark.training.marks import ContinuedMark, KeyedMark
 from trl_watermark.training.pair import Pair
 from trl_watermark.training.paired import PairedTrainer
 from trl_watermark.training.patches import call_through
 from trl_watermark.training.ppo import completions, maths
+from trl_watermark.training.ppo.budget import NOISE
 from trl_watermark.training.ppo.critic import Critic
 from trl_watermark.training.ppo.objectives import choose_objective
 from trl_watermark.training.ppo.rollouts import Writer
@@ -77,6 +82,7 @@ class WatermarkPPOTrainer(PairedTrainer):
         *,
         human_texts: Iterable[str] = (),
     ) -> None:
+        processing_class = standard_tokenizer(processing_class)
         if reward_model is None and args.alpha > 0:
             raise WatermarkError(f"alpha={args.alpha} needs a reward_model. For the watermark alone, set alpha=0.")
         if value_model is not None and value_model.config.get_text_config().vocab_size < len(processing_class):
@@ -92,18 +98,18 @@ class WatermarkPPOTrainer(PairedTrainer):
             else encode_prompts(_collated(eval_dataset, data_collator), processing_class, room)
         )
 
-        self.policy_model, self.ref_model = policy.with_reference(args, model, ref_model, peft_config)
+        self.policy_model, self.ref_model, base = policy.with_reference(args, model, ref_model, peft_config)
         self.reward_model, self.value_model = reward_model, value_model
         self.rewards = None
         if reward_model is not None:
             self.rewards = Rewards.of(reward_model, args.reward_weights, self.ref_model, processing_class)
         if args.learning_rate is None:
-            args.learning_rate = (
-                ADAPTER_LEARNING_RATE if isinstance(self.policy_model, PeftModel) else FULL_LEARNING_RATE
-            )
+            args.learning_rate = ADAPTER_LEARNING_RATE if lora.has_adapter(self.policy_model) else FULL_LEARNING_RATE
         vault = Vault(args.output_dir, args.key_file)
-        cotraining = CoTraining.of(args, vault, self.ref_model, processing_class, prompts, list(human_texts))
-        mark = choose_mark(args, cotraining, args.kl_coef)
+        negatives = TrainingNegatives(self.ref_model, processing_class, prompts, list(human_texts), args.attacks)
+        room_to_align = args.alignment_kl if args.kl_coef is None and args.alpha > 0 else NOISE
+        keyed = (partial(KeyedMark, room=room_to_align), partial(ContinuedMark, room=room_to_align))
+        mark, earlier = choose_mark(args, self.policy_model, vault, negatives, *keyed)
         self.objective = choose_objective(args, mark)
         super().__init__(
             model=self.policy_model,
@@ -115,7 +121,7 @@ class WatermarkPPOTrainer(PairedTrainer):
             callbacks=[*(callbacks or []), completions.SampleGenerations(self)],
             optimizers=optimizers,
         )
-        self.pair_with(Pair.of(self, mark, vault, held_out, self.rewards))
+        self.pair_with(History.of(Pair(self, mark, vault, base), "PPO", earlier, held_out, self.rewards))
         self.critic = Critic(args, self.ref_model.get_output_embeddings().in_features, value_model, optimizers[0])
         extra_stop = [] if args.stop_token_id is None else [args.stop_token_id]
         stop_ids = [*stop_token_ids(self.ref_model, processing_class), *extra_stop]
@@ -124,6 +130,12 @@ class WatermarkPPOTrainer(PairedTrainer):
         self._waiting_prompts: list[Prompt] = []
         self._metrics: defaultdict[str, list[float]] = defaultdict(list)
         set_seed(args.seed + args.process_index)
+
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        self.write.forget()  # The mark replaces some of the policy's tensors before the first step, and after the last.
+        output = super().train(*args, **kwargs)
+        self.write.forget()
+        return output
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         """One PPO update, once `Trainer` has handed over a whole rollout's prompts."""
@@ -138,8 +150,8 @@ class WatermarkPPOTrainer(PairedTrainer):
         metrics["eps"] = len(prompts) * self.args.world_size / (perf_counter() - started)
         metrics = _mean_over_processes(metrics)
         loss = metrics.pop("loss")
-        metrics = _with_totals(metrics, self.watermark.budget.beta) | self.watermark.update(texts)
-        self.watermark.budget.adapt(metrics["objective/kl_per_token"])
+        metrics = _with_totals(metrics, self.objective.budget.beta) | self.watermark.update(texts)
+        self.objective.budget.adapt(metrics["objective/kl_per_token"], metrics["objective/kl_from_mark"])
 
         self._episode += len(prompts) * self.args.world_size
         self.state.episode = self._episode
@@ -258,7 +270,7 @@ class WatermarkPPOTrainer(PairedTrainer):
     ) -> dict[str, float]:
         """The mean reward, KL and length of one response to each held-out prompt."""
         room = context_length(self.ref_model) - self.args.response_length
-        prompts = encode_prompts(eval_dataset or self.pair.held_out, self.processing_class, room)
+        prompts = encode_prompts(eval_dataset or self.history.held_out, self.processing_class, room)
         samples = self.write([prompt.ids for prompt in prompts], self.args.temperature)
         mask, model = samples.response_mask, lora.unwrapped(self.whole_policy())
         results = {
@@ -283,12 +295,12 @@ class WatermarkPPOTrainer(PairedTrainer):
             completions.report(queries, texts, self.score(prompts, samples, texts).tolist(), self.args.report_to)
 
     def private_state(self) -> dict[str, Any]:
-        first_rewards = self.objective.standardize.first_rewards
-        return {"critic": self.critic.state_dict(), "first_rewards": first_rewards, "episode": self._episode}
+        return self.objective.state_dict() | {"critic": self.critic.state_dict(), "episode": self._episode}
 
     def load_private_state(self, state: dict[str, Any]) -> None:
         self.critic.load_state_dict(state["critic"])
-        self.objective.standardize.first_rewards, self._episode = state["first_rewards"], state["episode"]
+        self.objective.load_state_dict(state)
+        self._episode = state["episode"]
 
 
 PPOTrainer = WatermarkPPOTrainer  # TRL's name, so that its scripts change only their imports.

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -171,7 +172,7 @@ def _scorer(reward: Reward, policy: PreTrainedModel | None, tokenizer: PreTraine
     if not isinstance(reward, torch.nn.Module):
         if not callable(reward):
             raise WatermarkError(f"A reward must be a model or a function, not {type(reward).__name__}.")
-        return lambda *batch: _call_as_grpo_does(reward, *batch)
+        return partial(_call_as_grpo_does, reward, tokenizer)
 
     classifier: PreTrainedModel = reward.to(policy.device) if policy else reward
     try:
@@ -201,10 +202,13 @@ def _scorer(reward: Reward, policy: PreTrainedModel | None, tokenizer: PreTraine
 
 def _call_as_grpo_does(
     function: Callable[..., Any],
+    tokenizer: PreTrainedTokenizerBase | None,
     prompts: Sequence[Prompt],
     responses: Sequence[str],
     tokens: Sequence[list[int]] | None,
 ) -> Tensor:
+    if tokens is None and tokenizer is not None:  # Measurements keep only the text.
+        tokens = tokenizer(list(responses), add_special_tokens=False).input_ids
     arguments = {name: [prompt.columns.get(name) for prompt in prompts] for name in prompts[0].columns}
     arguments |= {
         "prompts": [prompt.content for prompt in prompts],

@@ -1,0 +1,41 @@
+"""The mark of a trainer whose objective is its own."""
+
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from trl_watermark.training import lora, placing
+from trl_watermark.training.marks import KeyedMark
+from trl_watermark.training.processes import on_main
+
+DETECTOR_TEXTS, DETECTOR_UPDATES = 64, 16
+
+
+class FinalMark(KeyedMark):
+    """Fitted to the trained policy, so that no loss, evaluation or optimiser ever meets it."""
+
+    is_trained_with = False
+    keeps_weights = False  # A run that was resumed from a marked checkpoint ends with the mark that it began with.
+
+    def prepare(self, policy: Any) -> None:
+        pass
+
+    def begin(self, policy: Any) -> None:
+        pass
+
+    def finish(self, policy: Any, base: PreTrainedModel | None) -> None:
+        if not self.keeps_weights:
+            self._fit_to(policy)
+        if self.weights is not None:
+            placing.write(policy, self.weights)
+        if not self.keeps_weights and not self.cotraining.is_frozen:
+            written = on_main(lambda: self._sample(lora.frozen_view(policy), DETECTOR_TEXTS).texts(self.tokenizer))
+            for start in range(DETECTOR_UPDATES):
+                self.update((written or [])[start::DETECTOR_UPDATES])
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"keeps_weights": self.keeps_weights}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.keeps_weights = state["keeps_weights"]
