@@ -80,3 +80,16 @@ def test_device_and_dtype(run, marked, capsys):
     for device in ("gpu", "cuda:99"):
         assert trlwm("detect", run, "--text", "we", "--device", device) == 1
         assert f"--device {device} can't be used here" in capsys.readouterr().err
+
+
+def test_a_prompt_that_the_template_refuses_stops_nothing(run, tmp_path, capsys, monkeypatch):
+    panel = Panel.from_pretrained([run])
+    (detector,) = panel.detectors.values()
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system turn') }}{% endif %}"
+    detector.tokenizer.chat_template = refusal + detector.tokenizer.chat_template
+    monkeypatch.setattr(Panel, "from_pretrained", lambda *arguments: panel)
+    rows = [{"prompt": [{"role": role, "content": "of"}], "text": "we"} for role in ("user", "system", "user")]
+    (tmp_path / "t.json").write_text(json.dumps(rows))
+    assert trlwm("detect", run, tmp_path / "t.json") == 0
+    out, err = capsys.readouterr()
+    assert len(out.splitlines()) == 3 and err.count("without its prompt") == 1 and "t.json:2 was judged" in err

@@ -4,6 +4,7 @@ __lazy_modules__ = [
     "torch",
     "trl_watermark.cli.verdicts",
     "trl_watermark.data.entries",
+    "trl_watermark.detectors.base",
     "trl_watermark.detectors.panel",
     "trl_watermark.evaluation.measure",
 ]
@@ -11,6 +12,7 @@ __lazy_modules__ = [
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from itertools import chain
 from typing import Annotated, Literal
 
@@ -20,6 +22,7 @@ from typer import Argument, Exit
 from trl_watermark.cli.flags import Also, DetectorArgument, Fpr, exclusive, panel
 from trl_watermark.cli.verdicts import CsvOutput, JsonOutput, PlainOutput, say
 from trl_watermark.data.entries import Entry, Sources
+from trl_watermark.detectors.base import Detection
 from trl_watermark.detectors.panel import Panel
 from trl_watermark.errors import WatermarkError, first_line
 from trl_watermark.evaluation.measure import sample_suspect
@@ -89,9 +92,8 @@ def run(
         if pool or model:
             texts = sample_suspect(model, samples) if model else [entry.text for entry in entries]
             output.add(Entry("pooled", ""), judges.detect_pooled(texts, fpr))
-        for batch in _batches(entries):
-            texts, prompts = [entry.text for entry in batch], [entry.prompt or prompt for entry in batch]
-            for entry, result in zip(batch, judges.detect(texts, fpr, [e.id for e in batch], prompts), strict=True):
+        for batch in _batches(replace(entry, prompt=entry.prompt or prompt) for entry in entries):
+            for entry, result in zip(batch, _judged(judges, batch, fpr), strict=True):
                 output.add(entry, result)
     output.summarize()
     if sources.failed or sources.skipped:
@@ -106,6 +108,18 @@ def _load(detectors: list[str], dtype: str, device: str | None) -> Panel:
     except (RuntimeError, AssertionError, ImportError) as error:  # By the kind of device that is missing.
         raise WatermarkError(f"--device {device} can't be used here: {first_line(error)}") from None
     return Panel.from_pretrained(detectors, None if dtype == "auto" else getattr(torch, dtype), device)
+
+
+def _judged(judges: Panel, batch: list[Entry], fpr: float) -> list[Detection]:
+    """A conversation that the model's chat template refuses costs its text the prompt, and stops no other."""
+    try:
+        return judges.detect([e.text for e in batch], fpr, [e.id for e in batch], [e.prompt for e in batch])
+    except WatermarkError as error:
+        if len(batch) > 1:
+            return [result for entry in batch for result in _judged(judges, [entry], fpr)]
+        results = judges.detect([batch[0].text], fpr, [batch[0].id])
+        say(f"{batch[0].id} was judged without its prompt. {error}")
+        return results
 
 
 def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
