@@ -68,13 +68,13 @@ def test_each_rival_spares_text_that_doesnt_depend_on_its_key(kind, rival_of):
 
 
 def test_gaussmarks_score_is_the_noises_effect_on_the_log_probability_and_is_normal_over_keys(rival_of, unmarked):
-    ids = torch.randint(512, (24,)).tolist()
+    context, ids = [5, 6, 7], torch.randint(512, (24,)).tolist()
     scores, effects = [], []
     for seed in range(200):
         rival = rival_of(GaussMark, seed)
-        scores.append(rival.test(ids, "we the people").score)
+        scores.append(rival.test(context + ids, start=3).score)
         if seed < 5:
-            rival.strength, context = 0.001, unmarked.tokenizer.encode("we the people")
+            rival.strength = 0.001
             after, before = (w.continuations([context], [ids])[0][0].sum().item() for w in (rival.writer(), unmarked))
             effects.append(after - before)
     assert torch.cosine_similarity(torch.tensor(scores[:5]), torch.tensor(effects), dim=0) > 0.999

@@ -34,7 +34,7 @@ def test_any_text_attack_can_be_trained_against(trainer_for, paraphraser):
     trainer = trainer_for(attacks=[paraphraser, "delete:0.3"], detector_settings={"num_fit_texts": 8})
     trainer.train()
     assert "we the people" not in trainer.watermark.cotraining.negatives.attacked(["we the people " * 9] * 4)
-    assert trainer.detector.gate.token_network[2].weight.any()
+    assert trainer.detector.trust.token_network[2].weight.any()
 
 
 def named(figures, sample):

@@ -55,7 +55,7 @@ def report(*figures, **samples):
 def claimed(card, *evaluated, **samples):
     """After a release check that caught all of 100 texts at temperature 1."""
     checked = (caught("whole responses", 100, 100, fpr, sample="check") for fpr in (0.001, 0.01))
-    check = report(*checked, check=PLAIN.sample("prompts", 128))
+    check = report(*checked, check=PLAIN.described("prompts", 128))
     return card.model_copy(update=claims(check, report(*evaluated, **samples)))
 
 
@@ -102,7 +102,7 @@ def test_the_cards_lead_with_what_was_bought_at_the_default_threshold_and_chat_s
         size = {"num_tokens": length, "num_words": length * 4 // 5}
         figures += [caught("opening", 100, 100, 0.01, **size), caught("opening", count, 100, **size)]
     figures.append(caught("opening", 3, 3, num_tokens=200))
-    card = claimed(card, *(figure.but(sample="chat") for figure in figures), chat=CHAT.sample("prompts", 200))
+    card = claimed(card, *(figure.but(sample="chat") for figure in figures), chat=CHAT.described("prompts", 200))
     for page in pages(card, tmp_path):
         lead = page.split("## What the mark buys")[1].split("##")[0]
         assert sentence in lead and "p ≤ 0.001, 75.0%" in lead and "top-p 0.9" in lead

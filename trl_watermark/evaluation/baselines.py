@@ -17,7 +17,8 @@ from transformers import (
 )
 
 from trl_watermark.detectors.base import Asked, Evidence
-from trl_watermark.detectors.text.tokens import tokenize
+from trl_watermark.detectors.text.cleaning import Cleaner
+from trl_watermark.detectors.text.reader import Reader
 from trl_watermark.evaluation.writer import Writer
 from trl_watermark.generation.sampler import Processor
 
@@ -33,6 +34,7 @@ class Baseline(ABC):
         self.tokenizer = tokenizer
         self.seed = seed
         self.width = len(model.get_output_embeddings().weight)
+        self.reader = Reader(tokenizer, Cleaner(2))
 
     @abstractmethod
     def writer(self) -> Writer: ...
@@ -41,10 +43,10 @@ class Baseline(ABC):
     def test(self, ids: list[int]) -> Evidence: ...
 
     def evidence(self, texts: Sequence[str]) -> list[Evidence]:
-        return [self.test(ids) for ids in tokenize(texts, self.tokenizer)]
+        return self.evidence_given(texts, [None] * len(texts))
 
     def evidence_given(self, texts: Sequence[str], prompts: Sequence[Asked]) -> list[Evidence]:
-        return self.evidence(texts)
+        return [self.test(reading.ids) for reading in self.reader.read(texts)]
 
 
 class TunableBaseline(Baseline):
@@ -100,7 +102,7 @@ class SynthID(SamplingBaseline):
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, seed: int) -> None:
         super().__init__(model, tokenizer, seed)
-        self._reader = self._tournament()
+        self._values = self._tournament()
 
     def new_processor(self) -> Processor:
         tournament = self._tournament()
@@ -110,10 +112,10 @@ class SynthID(SamplingBaseline):
         if len(ids) < self.NGRAM:
             return Evidence(0.0, 1.0, 0)
         tokens = torch.tensor([ids], device=self.model.device)
-        values = self._reader.compute_g_values(tokens)[self._reader.compute_context_repetition_mask(tokens).bool()]
+        values = self._values.compute_g_values(tokens)[self._values.compute_context_repetition_mask(tokens).bool()]
         # Its g-values come from a table of random bits, of which not quite half are ones.
         return _coin_test(
-            int(values.sum()), values.numel(), len(values), self._reader.sampling_table.float().mean().item()
+            int(values.sum()), values.numel(), len(values), self._values.sampling_table.float().mean().item()
         )
 
     def _tournament(self) -> SynthIDTextWatermarkLogitsProcessor:

@@ -18,8 +18,11 @@ WITH_PROMPT = "with the prompt"
 class Scorer(Protocol):
     """What measuring needs of a `Detector`, and all that a rival has."""
 
-    smallest_p_value: float
-    reads_prompts: bool
+    @property
+    def smallest_p_value(self) -> float: ...
+
+    @property
+    def reads_prompts(self) -> bool: ...
 
     def evidence(self, texts: Sequence[str]) -> list[Evidence]: ...
 

@@ -5,6 +5,7 @@ doesn't depend on the key, that is exactly standard normal.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from scipy.stats import norm
@@ -14,9 +15,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_watermark.attacks.parts import block_of, linear_layers
 from trl_watermark.detectors.base import Asked, Evidence
-from trl_watermark.detectors.text.tokens import tokenize
+from trl_watermark.detectors.text.reader import empty_turn
 from trl_watermark.evaluation.baselines import TunableBaseline
-from trl_watermark.evaluation.quality import context_ids
 from trl_watermark.evaluation.writer import Writer
 from trl_watermark.models import context_length, frozen_copy, last_hidden_states, logits_of
 
@@ -30,8 +30,10 @@ class GaussMark(TunableBaseline):
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, seed: int, layer: str) -> None:
         super().__init__(model, tokenizer, seed)
         self.layer = layer
+        # It reads prompts, and their absence, as our detector does.
+        self.reader = replace(self.reader, opening=tuple(empty_turn(tokenizer)), prompt_room=context_length(model) // 2)
         self._weight: Tensor = model.get_submodule(layer).weight.detach()
-        self._reader = self._twin(self._weight, requires_grad=True)
+        self._differentiable = self._twin(self._weight, requires_grad=True)
         noise = torch.randn(self._weight.shape, generator=torch.Generator().manual_seed(seed))
         self._noise = noise.to(self._weight.device)
 
@@ -51,22 +53,19 @@ class GaussMark(TunableBaseline):
         return Writer(self._twin(marked.to(self._weight.dtype)), self.tokenizer, self.sharpening)
 
     def evidence_given(self, texts: Sequence[str], prompts: Sequence[Asked]) -> list[Evidence]:
-        return [self.test(ids, prompt) for ids, prompt in zip(tokenize(texts, self.tokenizer), prompts, strict=True)]
+        return [self.test(reading.ids, reading.start) for reading in self.reader.read(texts, prompts)]
 
     @torch.enable_grad()
-    def test(self, ids: list[int], prompt: Asked = None) -> Evidence:
-        """With no prompt, a chat model's text is read as the answer to an empty turn."""
-        if prompt is None:
-            prompt = [{"role": "user", "content": ""}] if self.tokenizer.chat_template else ""
-        answer = ids[1:] if ids[:1] == [self.tokenizer.bos_token_id] else ids
-        tokens = [*context_ids(prompt, self.tokenizer), *answer][-context_length(self.model) :]
-        count = min(len(answer), len(tokens) - 1)
+    def test(self, ids: list[int], start: int = 0) -> Evidence:
+        """`ids[:start]` is context. Of a text longer than the model's context, the end is read."""
+        tokens = ids[-context_length(self.model) :]
+        count = min(len(ids) - start, len(tokens) - 1)
         if count < 1:
             return Evidence(0.0, 1.0, 0)
         row = torch.tensor([tokens], device=self.model.device)
-        hidden = last_hidden_states(self._reader, row[:, :-1], torch.ones_like(row[:, :-1]))[0, -count:]
-        logprob = -cross_entropy(logits_of(self._reader, hidden), row[0, -count:], reduction="sum")
-        gradient = torch.autograd.grad(logprob, self._reader.get_submodule(self.layer).weight)[0].float()
+        hidden = last_hidden_states(self._differentiable, row[:, :-1], torch.ones_like(row[:, :-1]))[0, -count:]
+        logprob = -cross_entropy(logits_of(self._differentiable, hidden), row[0, -count:], reduction="sum")
+        gradient = torch.autograd.grad(logprob, self._differentiable.get_submodule(self.layer).weight)[0].float()
         score = ((gradient * self._noise).sum() / gradient.norm().clamp(min=1e-30)).item()
         return Evidence(score, float(norm.sf(score)), count)
 

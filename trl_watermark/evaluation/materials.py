@@ -9,15 +9,17 @@ from transformers import PreTrainedTokenizerBase
 from trl_watermark.data.prompts import Prompt, encode_prompts
 from trl_watermark.data.readers import read_source, read_texts
 from trl_watermark.errors import WatermarkError
+from trl_watermark.evaluation.subject import Subject
 
 ROWS_READ = 20_000
 
 
-def read_prompts(source: str, count: int, tokenizer: PreTrainedTokenizerBase, like: Prompt) -> list[Prompt]:
-    """Up to `count`, drawn at random. They are conversations if `like` is one."""
+def read_prompts(source: str, count: int, tokenizer: PreTrainedTokenizerBase, subject: Subject) -> list[Prompt]:
+    """Up to `count`, drawn at random. They go through the chat template as the subject's own do."""
     rows = list(islice(read_source(source, text_per_line=True), ROWS_READ))
     random.Random(0).shuffle(rows)
-    return encode_prompts(rows[:count], tokenizer, 2**31, not isinstance(like.content, str))
+    is_chat = not isinstance(subject.prompts[0].content, str)
+    return encode_prompts(rows[:count], tokenizer, 2**31, is_chat, subject.template_options)
 
 
 def fitting_prompts(prompts: Sequence[Prompt], count: int, num_tokens: int, context: int) -> list[Prompt]:

@@ -8,7 +8,8 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_watermark.data.prompts import Prompt
-from trl_watermark.evaluation.figures import NOT_NEGATIVE, SHARE, Figure, change
+from trl_watermark.detectors.text.reader import turn_ids
+from trl_watermark.evaluation.figures import SHARE, Figure, change
 from trl_watermark.evaluation.writer import Writer
 from trl_watermark.generation.sampler import Samples
 from trl_watermark.models import kl_divergence, logprobs_of, vocabulary_chunks
@@ -47,15 +48,15 @@ def variety(
 
 def log_perplexities(judge: Writer, prompts: Sequence[Content], texts: Sequence[str]) -> list[float | None]:
     """Each answer's nats a token under a judge, which reads the prompt in its own way. None for an empty answer."""
-    contexts = [context_ids(prompt, judge.tokenizer) for prompt in prompts]
+    contexts = [_context_ids(prompt, judge.tokenizer) for prompt in prompts]
     predictions = judge.continuations(contexts, encode(texts, judge.tokenizer))
     return [-logprobs.mean().item() if len(logprobs) else None for logprobs, _ in predictions]
 
 
-def context_ids(prompt: Content, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def _context_ids(prompt: Content, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """What a model with this tokenizer would read before it answered."""
     if tokenizer.chat_template and not isinstance(prompt, str):
-        return tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True, return_dict=False)
+        return turn_ids(prompt, tokenizer)
     return tokenizer.encode(as_opening(prompt), verbose=False)
 
 
@@ -83,11 +84,11 @@ def reward_change(reward: Reward, prompts: Sequence[Prompt], before: Sequence[st
 
 def text_changes(before: Sequence[str], after: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> list[Figure]:
     """Repetition, distinct words and length, from two models' answers to the same prompts."""
-    sides = (before, after)
+    lengths = [list(map(len, encode(texts, tokenizer))) for texts in (before, after)]
     return [
-        change(REPETITION, *([repetition(text) for text in texts] for texts in sides), bounds=SHARE),
-        change("share of distinct words", *([_distinct(text) for text in texts] for texts in sides), bounds=SHARE),
-        change(LENGTH, *([len(ids) for ids in encode(texts, tokenizer)] for texts in sides), bounds=NOT_NEGATIVE),
+        change(REPETITION, list(map(repetition, before)), list(map(repetition, after)), SHARE),
+        change("share of distinct words", list(map(_distinct, before)), list(map(_distinct, after)), SHARE),
+        change(LENGTH, lengths[0], lengths[1]),
     ]
 
 

@@ -20,7 +20,7 @@ from trl_watermark.data.corpus import corpus_passages
 from trl_watermark.data.prompts import Prompt
 from trl_watermark.detectors.base import DEFAULT_FPR, Evidence
 from trl_watermark.evaluation.detection import rates
-from trl_watermark.evaluation.figures import NOT_NEGATIVE, Figure, Topic, change, mean, share, tagged
+from trl_watermark.evaluation.figures import Figure, Topic, change, mean, share, tagged
 from trl_watermark.evaluation.methods import Author, Bench, Method, Written
 from trl_watermark.evaluation.names import STARTING_MODEL
 from trl_watermark.evaluation.quality import REWARD, Reward, reward_change
@@ -86,8 +86,8 @@ class Attacker:
         topic = attack.kind if attack.kind in get_args(Topic) else None
         figures = tagged(rates("robustness", label, found, scorer.smallest_p_value), topic=topic)
         figures += _score_kept(label, result, found) + separation(label, found, result.unmarked)[:1]
-        losses = (self._human_losses(each) for each in (result.method.author, author))
-        figures.append(change(f"log-perplexity on human text, {label}", *losses, bounds=NOT_NEGATIVE))
+        before, after = map(self._human_losses, (result.method.author, author))
+        figures.append(change(f"log-perplexity on human text, {label}", before, after))
         if self.reward is not None:
             lost = reward_change(self.reward, self.prompts, result.written.texts, texts)
             figures.append(lost.but(name=f"{REWARD}, {label}"))

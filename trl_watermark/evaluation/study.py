@@ -139,7 +139,7 @@ class Study:
             figures.append(quality.reward_change(self.subject.reward, prompts, before, after))
         if judge := self.suite.judge:
             judged = change(
-                model_name(quality.JUDGED, judge), *(self._judged(prompts, texts) for texts in (before, after))
+                model_name(quality.JUDGED, judge), self._judged(prompts, before), self._judged(prompts, after)
             )
             figures.append(judged.but(topic="judge"))
         if not sampling.is_greedy:
@@ -211,7 +211,7 @@ class Study:
         suite = self.suite
         prompts = "prompts held out from training" if suite.prompts is None else "prompts that the owner chose"
         samples = {
-            _sample_name(sampling): sampling.sample(prompts, suite.tokens, suite.full_length)
+            _sample_name(sampling): sampling.described(prompts, suite.tokens, suite.full_length)
             for sampling in self.samplings
         }
         return samples | {
@@ -221,7 +221,7 @@ class Study:
     def _prompts(self, source: str | None) -> list[Prompt]:
         prompts = self.subject.prompts
         if source is not None:
-            prompts = materials.read_prompts(source, self.suite.texts, self.tokenizer, like=prompts[0])
+            prompts = materials.read_prompts(source, self.suite.texts, self.tokenizer, self.subject)
         return materials.fitting_prompts(prompts, self.suite.texts, self.suite.tokens, context_length(self.model))
 
     @staticmethod

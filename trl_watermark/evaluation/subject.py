@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 from pydantic import BaseModel, Field
 from transformers import PreTrainedModel
 
-from trl_watermark.data.prompts import Prompt
+from trl_watermark.data.prompts import Prompt, TemplateOptions
 from trl_watermark.detectors.base import Detector
 from trl_watermark.evaluation.quality import Reward
 from trl_watermark.models import load_causal_lm
@@ -61,6 +61,7 @@ class Subject:
     reward: Reward | None
     starting_model_name: str
     training: Training
+    template_options: TemplateOptions = field(default=None, kw_only=True)  # For further prompts.
 
     def load_starting_model(self, detector: Detector) -> PreTrainedModel:
         if isinstance(self.starting_model, str):

@@ -31,7 +31,7 @@ class Sampling:
             return "greedy decoding"
         return f"temperature {self.temperature:g}" + (f" and top-p {self.top_p:g}" if self.top_p < 1 else "")
 
-    def sample(self, prompts: str, num_tokens: int, full_length: bool = False) -> Sample:
+    def described(self, prompts: str, num_tokens: int, full_length: bool = False) -> Sample:
         """For a report, on responses to the `prompts` that this describes."""
         length = f"{num_tokens} tokens, with the stop tokens barred," if full_length else f"up to {num_tokens} tokens"
         description = f"Responses of {length} to {prompts}, written with {self}."
@@ -92,9 +92,9 @@ class Writer:
         Texts that differ only in their last token are read once, and only `places` meet the vocabulary.
         """
         readers: dict[tuple[int, ...], list[int]] = {}
-        for row, ids in enumerate(texts):
+        for row, text in enumerate(texts):
             if places[row]:
-                readers.setdefault(tuple(ids[:-1]), []).append(row)
+                readers.setdefault(tuple(text[:-1]), []).append(row)
         results = [(torch.zeros(0), torch.zeros(0, dtype=torch.bool))] * len(texts)
         for batch in self._batches(list(readers)):
             ids, mask = pad(batch, self.model.device)

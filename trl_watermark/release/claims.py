@@ -74,7 +74,7 @@ def release_check(
     return Report(
         weights=weight_hashes(folder),
         detector_id=detector.id,
-        samples={name(each): each.sample("prompts held out from training", num_tokens) for each in figures},
+        samples={name(each): each.described("prompts held out from training", num_tokens) for each in figures},
         figures=[figure for each in figures for figure in tagged(figures[each], sample=name(each))],
     )
 

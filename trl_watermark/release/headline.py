@@ -1,5 +1,6 @@
 """What a card leads with, in sentences: what the mark buys, and what the model paid."""
 
+from trl_watermark.detectors.base import DEFAULT_FPR
 from trl_watermark.evaluation.detection import WHOLE_RESPONSES, WITH_PROMPT
 from trl_watermark.evaluation.figures import Figure, Sample, by_sample, show
 from trl_watermark.evaluation.measure import MIN_TEXTS
@@ -33,7 +34,7 @@ def bought(card: DetectorCard) -> list[str]:
             sentences.append(f"At {threshold}, {show(figure)} of {figure.n} responses{limit}{written} were caught.")
         elif figure.name == WITH_PROMPT:
             sentences.append(f"With their prompts, {show(figure)} were.")
-    return [_length_needed([figure for figure in figures if WITH_PROMPT not in figure.name]), *sentences]
+    return [length_needed(figures, fpr), *sentences]
 
 
 def paid(card: DetectorCard) -> list[str]:
@@ -56,9 +57,10 @@ def paid(card: DetectorCard) -> list[str]:
     return [*sentences, "The logits are not scaled, so temperatures act as before." if factor == 1 else sharpened]
 
 
-def _length_needed(figures: list[Figure]) -> str:
+def length_needed(figures: list[Figure], fpr: float = DEFAULT_FPR) -> str:
     """The shortest length from which every longer one that enough texts reached was caught nine times in ten."""
-    rows = sorted((f for f in figures if f.num_tokens and f.n >= MIN_TEXTS), key=lambda f: f.num_tokens or 0)
+    rows = [f for f in figures if f.num_tokens and f.fpr == fpr and f.n >= MIN_TEXTS and WITH_PROMPT not in f.name]
+    rows.sort(key=lambda figure: figure.num_tokens or 0)
     if not rows:
         return "Too few responses were long enough to say how long a text must be."
     first = len(rows)
@@ -68,8 +70,8 @@ def _length_needed(figures: list[Figure]) -> str:
     length = f"{figure.num_tokens} tokens" + (f", about {figure.num_words} words," if figure.num_words else "")
     measured = f"At that length, {show(figure)} of {figure.n} were."
     if first == len(rows):
-        return f"A text needs more than {length} for nine in ten to be caught. {measured}"
-    return f"A text of {length} is long enough for nine in ten to be caught. {measured}"
+        return f"A text needs more than {length} for nine in ten to be caught at p ≤ {fpr}. {measured}"
+    return f"A text of {length} is long enough for nine in ten to be caught at p ≤ {fpr}. {measured}"
 
 
 def _sampling(sample: Sample) -> Sampling | None:

@@ -69,8 +69,8 @@ def _by_name(figures: list[Figure]) -> list[dict[float | None, Figure]]:
     latest: dict[str, dict[float | None, Figure]] = {}
     for figure in figures:
         if figure.name not in latest or figure.fpr in latest[figure.name]:
-            rows.append(row := {})
-            latest[figure.name] = row
+            latest[figure.name] = {}
+            rows.append(latest[figure.name])
         latest[figure.name][figure.fpr] = figure
     return rows
 
