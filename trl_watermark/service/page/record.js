@@ -31,6 +31,8 @@ export function record(check, source) {
     facts(check, source),
     make("p", { className: "note" }, "This record isn't signed. To confirm it, check the same text again."),
   );
+  const caption = `Record of a watermark check${source ? `: ${source.name}` : ""}`;
+  article.prepend(make("p", { className: "print-only note" }, caption));
   return article;
 }
 
