@@ -5,21 +5,29 @@ With `--small` it runs the same checks on a tiny shape, on any device. It exits 
 
 import argparse
 import gc
+import json
 import sys
 import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 import transformers
 from speed import OLD_TRL, describe, in_own_process
 from transformers import AutoConfig, AutoModelForCausalLM
-from workloads import SHAPES, Source, time_training, wall_clock
+from workloads import SHAPES, Source, peak_gigabytes, time_training, wall_clock
 
+from trl_watermark import Detector
+from trl_watermark.cli.main import main as trlwm
+from trl_watermark.detectors.key import Key
 from trl_watermark.generation.decoders import MOST_DRIFT, Decoder, StaticDecoder, fastest_decoder
 from trl_watermark.generation.sampler import Samples, sample
-from trl_watermark.models import default_device, has_fast_bf16, mean_kl
+from trl_watermark.models import default_device, has_fast_bf16, load_causal_lm, mean_kl
 
+ANSWERS, ANSWER_TOKENS = 32, 100
 # Besides the timed shape, at a tiny size. Some can't be replayed, and must give way.
 ARCHITECTURES = ("llama", "qwen3", "gpt2", "gpt_neox", "phi3", "gemma2", "mixtral")
 
@@ -34,7 +42,8 @@ class Plan:
     tokens: int
     steps: int
     old_trl: str | None
-    mark: dict
+    mark: dict  # Settings of the trainers' watermark.
+    mark_recipe: dict
 
 
 def rollouts(plan: Plan) -> Lines:
@@ -84,6 +93,61 @@ def grpo(plan: Plan) -> Lines:
     yield f"{describe('grpo', batch, marked)}; {time:+.1%} time, {memory:+.1%} memory", None
 
 
+def marking(plan: Plan) -> Lines:
+    """`trlwm mark` from files to files, and its detector on fresh answers as people sample them."""
+    for source in dict.fromkeys([plan.trained, plan.marked]):
+        with _marked(source, plan) as (run, cost):
+            yield f"{source.name}: {cost}", None
+            marked = _answers(*load_causal_lm(run / "model", source.dtype), source)
+            yield _detection(run, marked, source)
+            if source == plan.trained:  # A CPU would take minutes over the larger shape.
+                yield from _agreement(run, marked[:16], source)
+
+
+def _detection(run: Path, marked: list[str], source: Source) -> tuple[str, bool]:
+    detector = Detector.from_pretrained(run, dtype=source.dtype)
+    unmarked = _answers(detector.backbone, detector.tokenizer, source)
+    hits = [sum(found.p_value <= 0.001 for found in detector.detect(texts)) for texts in (marked, unmarked)]
+    counts = f"{hits[0]} of {ANSWERS} marked and {hits[1]} unmarked answers of {ANSWER_TOKENS} tokens"
+    return f"{source.name}, detected at p ≤ 0.001: {counts}", hits[0] >= ANSWERS / 2 and hits[1] <= 2
+
+
+def _agreement(run: Path, texts: list[str], source: Source) -> Lines:
+    """One detector's scores on a CPU in fp32, and on this device in fp32 and in its fast type."""
+
+    def scores(device: str, dtype: torch.dtype) -> torch.Tensor:
+        detector = Detector.from_pretrained(run, dtype=dtype, device=device)
+        return torch.tensor([found.score for found in detector.detect(texts)])
+
+    expected = scores("cpu", torch.float32)
+    for dtype, tolerance in ((torch.float32, 0.002), (source.dtype, 0.2)):
+        gap = (scores(source.device, dtype) - expected).abs().max().item()
+        yield f"scores in {dtype}: at most {gap:.5f} from a CPU's, of mean {expected.mean():.1f}", gap <= tolerance
+
+
+@contextmanager
+def _marked(source: Source, plan: Plan) -> Iterator[tuple[Path, str]]:
+    """A run of `trlwm mark`, and what it cost."""
+    with TemporaryDirectory() as name:
+        folder, tokenizer = Path(name), source.tokenizer()
+        source.language_model().save_pretrained(folder / "model")
+        tokenizer.save_pretrained(folder / "model")
+        (folder / "prompts.txt").write_text("\n".join(tokenizer.batch_decode(source.prompts(tokenizer, 512))))
+        (folder / "recipe.yaml").write_text(json.dumps(plan.mark_recipe))
+        Key(bytes(32)).save(folder / "key.json")
+        paths = {"dataset": "prompts.txt", "recipe": "recipe.yaml", "key-file": "key.json", "output": "run"}
+        _free_memory()
+        started = wall_clock()
+        if trlwm(["mark", f"{folder}/model", *(f"--{flag}={folder / path}" for flag, path in paths.items())]):
+            raise RuntimeError("trlwm mark failed.")
+        yield folder / "run", f"{wall_clock() - started:.0f} s, {peak_gigabytes(source.device):.1f} GB"
+
+
+def _answers(model, tokenizer, source: Source) -> list[str]:
+    prompts = source.prompts(tokenizer, ANSWERS, seed=1)
+    return sample(model, prompts, ANSWER_TOKENS, [0], 0.7, may_stop=False, top_p=0.9).texts(tokenizer)
+
+
 def _timed(name: str, plan: Plan, batch: int) -> dict[str, float]:
     _free_memory()
     return time_training(name, plan.trained, batch, plan.tokens, plan.steps, **plan.mark)
@@ -101,7 +165,7 @@ def _free_memory() -> None:
         torch.cuda.reset_peak_memory_stats()
 
 
-PARTS = {part.__name__: part for part in (rollouts, ppo, grpo)}
+PARTS = {part.__name__: part for part in (rollouts, ppo, marking, grpo)}
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -115,10 +179,11 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error("There is no GPU here. On a CPU, add --small.")
     if args.small:
         tiny = Source("tiny", device, dtype)
-        plan = Plan(tiny, tiny, [4], 8, 1, args.old_trl, {"detector_settings": {"num_fit_texts": 8}})
+        mark_recipe = {"detector_settings": {"num_fit_texts": 32}, "check_texts": 16, "alpha": 0}
+        plan = Plan(tiny, tiny, [4], 8, 1, args.old_trl, {"detector_settings": {"num_fit_texts": 8}}, mark_recipe)
     else:
         shapes = (Source(name, device, dtype) for name in ("opt-1.3b", "llama-8b"))
-        plan = Plan(*shapes, [4, 64], 128, 3, args.old_trl, {})
+        plan = Plan(*shapes, [4, 64], 128, 3, args.old_trl, {}, {})
 
     hardware = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     report = [f"{hardware}, {dtype}, torch {torch.__version__}, transformers {transformers.__version__}"]

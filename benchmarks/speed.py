@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, nargs="+", default=[16], help="in rising order, since memory is a peak")
     parser.add_argument("--tokens", type=int, default=64, help="in a response, after a prompt of 32")
     parser.add_argument("--steps", type=int, default=3, help="timed, after one that isn't")
-    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS))
+    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=["trl", "ours", "ours-critic"])
     parser.add_argument("--result", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
 

@@ -17,11 +17,13 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 PROMPT_TOKENS = 32
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TRAINERS = {
     "trl": "TRL 1.12's PPO, with its separate critic and no watermark",
     "ours": "Our PPO at α = 0.5, with a value head",
     "ours-critic": "Our PPO at α = 0.5, with TRL's separate critic",
     "ours-plain": "Our PPO at α = 1, with a value head",
+    "recipe": "Our PPO as the default recipe runs it",
     "grpo-plain": "TRL's GRPO",
     "grpo": "TRL's GRPO with add_watermark",
 }
@@ -131,7 +133,7 @@ def time_training(
             "callbacks": [Clock()],
         }
         started = clock()
-        build = _grpo if name.startswith("grpo") else _ppo
+        build = {"grpo": _grpo, "grpo-plain": _grpo, "recipe": _recipe}.get(name, _ppo)
         trainer = build(name, source, tokens, steps + 2, settings, parts, mark | {"check_texts": 0})
         try:
             trainer.train()
@@ -161,6 +163,22 @@ def _ppo(name, source, tokens, steps, settings, parts, mark):
         value_model=source.classifier(tokenizer) if name in ("trl", "ours-critic") else None,
         train_dataset=Dataset.from_dict({"input_ids": source.prompts(tokenizer, 1024)}),
         **parts,
+    )
+
+
+def _recipe(name, source, tokens, steps, settings, parts, mark):
+    """LoRA on the upper half, short prompts, two micro-batches a step, exact KL and a small reward model."""
+    from trl_watermark import RewardModel, WatermarkPPOConfig, WatermarkPPOTrainer
+    from trl_watermark.data.corpus import corpus_prompts
+
+    depth = parts["model"].config.num_hidden_layers
+    layers = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+    upper = LoraConfig(r=8, target_modules=layers, layers_to_transform=list(range(depth // 2, depth)))
+    return WatermarkPPOTrainer(
+        WatermarkPPOConfig(max_steps=steps, response_length=tokens, gradient_accumulation_steps=2, **settings, **mark),
+        reward_model=RewardModel.from_pretrained(SENTIMENT, label="POSITIVE"),
+        train_dataset=corpus_prompts("train")[:1024],
+        **parts | {"peft_config": upper},
     )
 
 
