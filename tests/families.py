@@ -110,8 +110,9 @@ def tokenizer_for(family, tokenizer):
     if family != "Qwen 3.5 with vision":
         return tokenizer
     end, *words = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
-    own = Qwen3_5Tokenizer({end: 0}, [], unk_token=end, eos_token=end, pad_token=end)
-    own.add_tokens([f" {word}" for word in words])
+    # Its second token is a space, so that no word of a person's text is dropped whole.
+    own = Qwen3_5Tokenizer({end: 0, "Ġ": 1}, [], unk_token=end, eos_token=end, pad_token=end)
+    own.add_tokens([f" {word}" for word in words[1:]])
     return own
 
 

@@ -32,14 +32,14 @@ class Outcome:
 
 
 def trlwm(*arguments):
-    if main([str(argument) for argument in arguments]) != 0:
-        raise RuntimeError(f"trlwm {arguments[0]} failed.")
+    if status := main([str(argument) for argument in arguments]):
+        raise KeyboardInterrupt if status == 130 else RuntimeError(f"trlwm {arguments[0]} failed.")
 
 
 def through_mark(folder, prompts):
     (folder / "prompts.txt").write_text("\n".join(prompts))
     flags = ["--dataset", folder / "prompts.txt", "--key-file", folder / "key", "--output", folder / "out"]
-    trlwm("mark", folder / "base", *flags)
+    trlwm("mark", folder / "base", "--check-texts", 16, *flags)
 
 
 def through_trainer(folder, prompts):

@@ -6,14 +6,16 @@ from families import FAMILIES, build
 
 from trl_watermark.generation.sampler import sample_in_batches
 
-PROMPTS = [list(range(5, 35)), [9, 8, 7], [4]]
+PROMPTS = [list(range(5, 35)), [9, 8, 7], *([first] for first in range(40, 46))]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_each_family_is_sampled_from_its_own_distribution(family, tokenizer):
     model = build(family)
-    (samples,) = sample_in_batches(model, tokenizer, PROMPTS, 6)
+    model.generation_config.eos_token_id = list(range(128))  # So that rows end one by one, and leave the batch.
+    (samples,) = sample_in_batches(model, tokenizer, PROMPTS, 200)
+    assert len(set(map(len, samples.responses()))) > 2
     for prompt, response, ours in zip(PROMPTS, samples.responses(), samples.logprobs, strict=True):
         theirs = model(input_ids=torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
         torch.testing.assert_close(ours[: len(response)], theirs[range(len(response)), response], atol=1e-3, rtol=0)
