@@ -1,4 +1,4 @@
-"""What co-training adds: the keyed detector against its untrained gate, and the classifier against No-FT."""
+"""What co-training adds: the keyed detector against its untrained trust, and the classifier against No-FT."""
 
 import argparse
 import random
@@ -15,8 +15,8 @@ from trl_watermark.detectors.keyed.detector import KeyedDetector
 from trl_watermark.detectors.keyed.trust import Trust
 
 
-def frozen_gate(args: argparse.Namespace) -> None:
-    """Both gates judge the same edited texts, so the difference between their scores is paired."""
+def frozen_trust(args: argparse.Namespace) -> None:
+    """Both detectors judge the same edited texts, so the difference between their scores is paired."""
     detector = KeyedDetector.from_pretrained(args.run, dtype=None)
     editor = Editor(shuffled_texts(args.prompts)[-200:], random.Random(0))
     rows = generate(f"{args.run}/model", args.prompts, "sampled", args.texts, args.tokens, args.cache / "sampled.jsonl")
@@ -61,7 +61,7 @@ def sequential_code(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    studies = {"frozen-gate": frozen_gate, "auc": against_starting_model, "sequential": sequential_code}
+    studies = {"frozen-trust": frozen_trust, "auc": against_starting_model, "sequential": sequential_code}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)
     parser.add_argument("run")

@@ -20,10 +20,8 @@ from transformers import set_seed
 from trl_watermark.attacks.weights import WeightAttack
 from trl_watermark.detectors.key import Key
 from trl_watermark.detectors.keyed.detector import KeyedDetector
-from trl_watermark.detectors.keyed.passages import Search
 from trl_watermark.detectors.keyed.tally import MIN_MARGIN, tail_probability
 from trl_watermark.detectors.text.reading import read_windows
-from trl_watermark.detectors.text.tokens import tokenize
 from trl_watermark.evaluation.figures import share, show
 from trl_watermark.generation.sampler import sample_texts
 from trl_watermark.models import load_causal_lm
@@ -74,14 +72,14 @@ def passages(args: argparse.Namespace) -> None:
 @torch.no_grad()
 def p_values_by_key(detector: KeyedDetector, document: str) -> list[float]:
     """Under the run's key, and then under 100 others, from one reading."""
-    encoded, own, p_values = tokenize([document], detector.tokenizer), detector.state["matrix"], []
-    parts = [part for _, part in detector.features(encoded, read_windows(detector.backbone, encoded))]
+    (reading,), own, p_values = detector.reader.read([document]), detector.state["matrix"], []
+    parts = [part for _, part in detector.features([reading])]
     for matrix in (own, *(key.gaussian(*own.shape).to(own.device) for key in OTHER_KEYS[:100])):
         detector.state["matrix"] = matrix
-        tally, search = detector.empty_tally(), Search(matrix)
+        tally, search = detector.empty_tally(reading), detector.empty_search(reading)
         for part in parts:
             detector.count(part, tally, search)
-        p_values.append(detector.conclude(document, tally, search).p_value)
+        p_values.append(detector.conclude(document, reading, tally, search).p_value)
     detector.state["matrix"] = own
     return p_values
 
@@ -108,7 +106,7 @@ def speed(args: argparse.Namespace) -> None:
     texts = [
         " ".join(text.split()[: rng.choice([20, 60, 150, 400])]) for text in shuffled_texts(args.human)[: args.texts]
     ]
-    encoded, backbone = tokenize(texts, detector.tokenizer), detector.backbone
+    encoded, backbone = [reading.ids for reading in detector.reader.read(texts)], detector.backbone
     detector.detect(texts[0])
     started = time.process_time()
     detector.detect(texts)

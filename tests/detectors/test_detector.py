@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import kstest, norm
-from tiny import TEST_KEY, mean_score, texts_of
+from scipy.stats import kstest, norm, wilcoxon
+from tiny import TEST_KEY, texts_of
 
 from trl_watermark import Detector, WatermarkError
 from trl_watermark.detectors.key import Key
@@ -17,6 +17,7 @@ from trl_watermark.detectors.keyed.tally import Tally
 from trl_watermark.detectors.text.cleaning import normalize
 from trl_watermark.detectors.text.reading import windows_of
 from trl_watermark.detectors.text.tokens import fresh_tokens
+from trl_watermark.models import last_hidden_states
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +134,7 @@ def test_the_margin_grows_with_length_and_sameness():
 
 
 def trained_against_filler(run, marked, sign=1):
-    """A detector whose gate has seen one word put after each word, and the texts that it hasn't seen."""
+    """A detector whose trust has seen one word put after each word, and the texts that it hasn't seen."""
     detector = Detector.from_pretrained(run)
     detector.state["matrix"] *= sign
     random.seed(0), torch.manual_seed(0)
@@ -143,16 +144,32 @@ def trained_against_filler(run, marked, sign=1):
     return detector, filled[len(marked) // 2 :]
 
 
-def test_the_gate_learns_nothing_from_the_key(run, marked):
+def test_trust_learns_nothing_from_the_key(run, marked):
     ours, opposite = (trained_against_filler(run, marked, sign)[0].trust.state_dict() for sign in (1, -1))
     assert all(torch.equal(ours[name], opposite[name]) for name in ours)
 
 
-def test_the_gate_learns_to_doubt_what_an_edit_added(run, detector, marked):
+def test_trust_learns_to_doubt_what_an_edit_added(run, detector, marked):
     trained, held_out = trained_against_filler(run, marked)
-    assert mean_score(trained, held_out) > max(mean_score(detector, held_out), 0) + 1
+    originals = detector.tallies(marked[len(marked) // 2 :])
+
+    def kept(judge):
+        """The share of a score that outlasts the edit, on average over keys."""
+        pairs = zip(originals, judge.tallies(held_out), strict=True)
+        return [torch.cosine_similarity(a.total.flatten(), b.total.flatten(), dim=0).item() for a, b in pairs]
+
+    assert wilcoxon(kept(trained), kept(detector), alternative="greater").pvalue < 1e-3
 
 
-def test_training_the_gate_leaves_the_policys_reward_and_so_its_kl_alone(run, detector, marked):
-    hidden = torch.randn(4, 64)
-    assert torch.equal(trained_against_filler(run, marked)[0].token_rewards(hidden), detector.token_rewards(hidden))
+def test_training_moves_the_policys_reward_between_states_and_holds_its_strength(run, detector, marked):
+    ids = torch.tensor(detector.tokenizer(marked[-1]).input_ids)[None]
+    hidden = last_hidden_states(detector.backbone, ids, torch.ones_like(ids))[0]
+    trained = Detector.from_pretrained(run)
+    middle = next(detector.features(detector.reader.read(marked[:1])))[1].state_facts.median()
+    with torch.no_grad():  # Far more than a few updates would do.
+        trained.trust.state_network[0].weight.fill_(10), trained.trust.state_network[0].bias.fill_(-10 * middle)
+        trained.trust.state_network[2].weight.fill_(1)
+    trained.update(marked[:-1])
+    ratios = trained.token_rewards(hidden).norm(dim=1) / detector.token_rewards(hidden).norm(dim=1)
+    assert ratios.max() > 1.2 * ratios.min()
+    assert ratios.square().mean().item() == pytest.approx(1, abs=0.1)

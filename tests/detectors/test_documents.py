@@ -75,7 +75,7 @@ def test_the_searchs_p_value_holds_and_two_passages_are_told_apart():
 def test_pooling_identifies_a_faded_model_and_counts_duplicates_once(
     run, detector, base_model, tokenizer, tmp_path, capsys
 ):
-    faded = WeightAttack("merge", 0.7).apply(load_causal_lm(run / "model")[0], load_causal_lm(base_model)[0], [])
+    faded = WeightAttack("merge", 0.8).apply(load_causal_lm(run / "model")[0], load_causal_lm(base_model)[0], [])
     faded.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     texts = texts_of(tmp_path, 64)
@@ -130,7 +130,8 @@ def test_the_sequential_detector_learns_a_code_and_reads_it_from_any_sentence(tr
     rng = random.Random(0)
     for _ in range(6):
         trainer.detector.update([coded_text(words, "1100", 8, rng) for _ in range(8)])
-    trainer.save_model()
+    trainer.watermark.cotraining.calibrate()
+    trainer.detector.save_pretrained(tmp_path / "out")
     detector, text = Detector.from_pretrained(tmp_path / "out"), coded_text(words, "1100", 16, rng)
     whole, cut, other = detector.detect([text, text[sentences(text)[0][0] :], coded_text(words, "10", 16, rng)])
     assert (whole.p_value, cut.p_value) == pytest.approx((4 / 2**16, 4 / 2**15))

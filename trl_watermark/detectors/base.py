@@ -71,6 +71,10 @@ class Negatives(ABC):
     def sampled(self, count: int, num_tokens: int, held_out: bool = False) -> list[str]:
         """`count` texts by the starting model, of up to `num_tokens` tokens."""
 
+    def varied(self, count: int, num_tokens: int) -> list[str]:
+        """Up to `count` texts of kinds that the prompts may not lead to, such as stories and reports."""
+        return self.human(count, num_tokens)
+
     @abstractmethod
     def attacked(self, texts: Sequence[str]) -> list[str]:
         """`texts` under the edits that the marked texts in `update` have been through.

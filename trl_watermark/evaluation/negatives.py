@@ -8,6 +8,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_watermark.attacks.text import Editor, TextAttack
 from trl_watermark.data.corpus import corpus_passages
+from trl_watermark.data.openings import openings
 from trl_watermark.data.prompts import Prompt
 from trl_watermark.detectors.base import Negatives
 from trl_watermark.generation.sampler import Samples, sample_in_batches
@@ -30,7 +31,7 @@ class TrainingNegatives(Negatives):
         self.prompts = prompts
         self.human_texts = list(dict.fromkeys(human_texts))
         self.attacks = [TextAttack.parse(name) for name in attacks]
-        self.samples: list[Samples] = []  # What `sampled` last drew.
+        self.samples: list[Samples] = []  # What `sampled` last drew, and `varied` since.
 
     def human(self, count: int, num_tokens: int, held_out: bool = False) -> list[str]:
         if len(self.human_texts) > 1:
@@ -43,6 +44,17 @@ class TrainingNegatives(Negatives):
         num_tokens = min(num_tokens, context_length(self.model) - max(map(len, prompts)))
         self.samples = list(sample_in_batches(self.model, self.tokenizer, prompts, num_tokens))
         return [text for samples in self.samples for text in samples.texts(self.tokenizer)]
+
+    def varied(self, count: int, num_tokens: int) -> list[str]:
+        prompts = self.tokenizer(openings(count)).input_ids
+        num_tokens = min(num_tokens, context_length(self.model) - max(map(len, prompts)))
+        batches = list(sample_in_batches(self.model, self.tokenizer, prompts, num_tokens))
+        self.samples += batches
+        written = (text for samples in batches for text in samples.texts(self.tokenizer))
+        return [
+            self.tokenizer.decode(ids, skip_special_tokens=True) + text
+            for ids, text in zip(prompts, written, strict=True)
+        ]
 
     def attacked(self, texts: Sequence[str]) -> list[str]:
         """Each text draws one of the attacks."""

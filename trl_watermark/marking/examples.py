@@ -1,5 +1,6 @@
 """The texts that a mark is fitted on, and what it should do to each of their states."""
 
+import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from trl_watermark.data.corpus import corpus_passages
-from trl_watermark.detectors.keyed.detector import FIT_TOKENS, KeyedDetector
+from trl_watermark.data.openings import openings
+from trl_watermark.detectors.keyed.detector import FIT_TOKENS, VARIED_SHARE, KeyedDetector
 from trl_watermark.generation.sampler import Samples, sample_in_batches
 from trl_watermark.models import context_length, last_hidden_states, logprobs_of, pad, vocabulary_chunks
 
@@ -62,10 +64,10 @@ class Batch:
 def fitting_batches(
     model: PreTrainedModel, detector: KeyedDetector, prompts: Sequence[Sequence[int]], samples: Sequence[Samples]
 ) -> Iterator[Sequence[Text]]:
-    """The model's own answers, and people's prose, so that the mark is right outside a conversation too."""
+    """The model's own answers and stories, and people's prose, so that the mark is right outside a conversation too."""
     tokenizer, count = detector.tokenizer, detector.settings["num_fit_texts"]
     if not samples:
-        drawn = random.choices(prompts, k=count)
+        drawn = random.choices(prompts, k=count) + tokenizer(openings(math.ceil(VARIED_SHARE * count))).input_ids
         room = min(FIT_TOKENS, context_length(model) - max(map(len, drawn)))
         samples = list(sample_in_batches(model, tokenizer, drawn, room))
     texts: list[Text] = [
@@ -75,7 +77,7 @@ def fitting_batches(
     ]
     passages = corpus_passages("train", max(round(PASSAGES_PER_SAMPLE * count), 2 * TEXTS_PER_BATCH), FIT_TOKENS)
     texts += [(ids[: min(FIT_TOKENS, context_length(model))], 1) for ids in tokenizer(passages).input_ids]
-    texts.sort(key=lambda text: (text[1] == 1, len(text[0])))
+    texts.sort(key=lambda text: len(text[0]))
     return (texts[start : start + TEXTS_PER_BATCH] for start in range(0, len(texts), TEXTS_PER_BATCH))
 
 

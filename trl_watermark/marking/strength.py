@@ -7,7 +7,7 @@ from typing import Self
 from torch import Tensor
 
 FULL_TILT = 1.0  # At α = 0.
-SHARPENING_PER_SQUARED_TILT = 0.5
+SHARPENING_PER_SQUARED_TILT = 0.35
 
 
 @dataclass(frozen=True)

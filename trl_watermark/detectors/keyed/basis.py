@@ -1,20 +1,21 @@
 """Coordinates for a backbone's states and tokens, fitted without the key."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 from transformers import PreTrainedModel
 
+from trl_watermark.detectors.keyed.sparing import sparing_mixture, stakes
 from trl_watermark.models import logprobs_of, vocabulary_chunks
 
 UNIFORM_SHARE = 0.05  # Mixed into token frequencies, so that whitening doesn't blow up tokens unseen in fitting.
 EMBEDDINGS_PER_CHUNK = 8192
-# The frequency under which a token is rare, the probability at which it is likely, and the mark that is left then.
-SPARING = (2e-5, 0.15, 0.3)
+CANDIDATE_AXES = 128  # The contexts are chosen among so many of the hidden state's leading components.
+LONGEST_CONTEXT = 1.2
 
 
 @dataclass(frozen=True)
@@ -27,53 +28,57 @@ class Basis:
     output_mean: Tensor  # (hidden,)
     output_axes: Tensor  # (hidden, output)
     log_frequency: Tensor  # (vocabulary,)
-    sparing: Tensor | None = None  # (3,): see `SPARING`. Format 1 has none.
+    # (context - 1,). Format 1 has none: its axes are the leading components, and its contexts of unit length.
+    context_offset: Tensor | None = None
 
     @classmethod
     def fit(
         cls,
         backbone: PreTrainedModel,
-        hidden: Tensor,
+        usual: Tensor,
+        varied: Tensor,
         context_size: int,
         output_size: int,
         constant_share: float,
         neutral_tokens: Sequence[int],
     ) -> "Basis":
-        """Fit to `hidden`, (positions, hidden). `out(v)` is zero for every neutral token, so no key can favour it."""
-        device = backbone.device
-        predicted = sum(
-            logprobs_of(backbone, hidden[rows]).exp().sum(0) for rows in vocabulary_chunks(len(hidden), device)
-        )
-        assert isinstance(predicted, Tensor)
-        frequency = (1 - UNIFORM_SHARE) * predicted.to(device) / len(hidden) + UNIFORM_SHARE / len(predicted)
+        """Fit to the states, (positions, hidden), of the model's `usual` answers and of `varied` other texts.
+
+        `out(v)` is zero for every neutral token, so no key can favour it.
+        """
+        device, hidden = backbone.device, torch.cat([usual, varied])
+
+        def predictions(states: Tensor) -> Iterator[Tensor]:
+            return (logprobs_of(backbone, states[r]).exp().to(device) for r in vocabulary_chunks(len(states), device))
+
+        usual_counts, varied_counts = (sum(chunk.sum(0) for chunk in predictions(part)) for part in (usual, varied))
+        frequency, usual_frequency = _frequency(usual_counts + varied_counts), _frequency(usual_counts)
         output_mean, covariance = embedding_moments(backbone, frequency)
         output_axes = _whitening_axes(covariance, output_size)
         neutral = backbone.get_output_embeddings().weight[list(neutral_tokens)].to(output_mean)
         neutral = ((neutral - output_mean) @ output_axes).cpu()
         output_axes = output_axes - output_axes @ (torch.linalg.pinv(neutral) @ neutral).to(device)
         hidden_mean = hidden.float().mean(0).to(device)
-        centred = (hidden.to(hidden_mean) - hidden_mean) / math.sqrt(len(hidden))
-        hidden_axes = _whitening_axes(centred.T @ centred, context_size - 1)
-        share, sparing = (torch.tensor(value, device=device) for value in (float(constant_share), SPARING))
-        return cls(hidden_mean, hidden_axes, share, output_mean, output_axes, frequency.log(), sparing)
+        centred = hidden.to(hidden_mean) - hidden_mean
+        candidates = _whitening_axes(centred.T @ centred / len(hidden), max(CANDIDATE_AXES, context_size))
+        components = pad(centred @ candidates, (0, 1), value=1)
+        gains, risks = torch.cat([stakes(chunk, usual_frequency) for chunk in predictions(hidden)]).split(1, 1)
+        mixture = sparing_mixture(components, gains, risks, context_size - 1)
+        share = torch.tensor(float(constant_share), device=device)
+        return cls(
+            hidden_mean, candidates @ mixture[:-1], share, output_mean, output_axes, frequency.log(), mixture[-1]
+        )
 
     def contexts(self, hidden: Tensor) -> Tensor:
-        """(..., hidden) to unit vectors (..., context). The constant part survives edits to the context."""
-        varying = normalize((hidden.to(self.hidden_mean) - self.hidden_mean) @ self.hidden_axes, dim=-1)
+        """(..., hidden) to (..., context), of about unit length. The constant part survives edits to the context."""
+        varying = (hidden.to(self.hidden_mean) - self.hidden_mean) @ self.hidden_axes
+        if self.context_offset is None:
+            varying = normalize(varying, dim=-1)
+        else:
+            varying = varying + self.context_offset
+            varying = varying / (1 + (varying.norm(dim=-1, keepdim=True) / LONGEST_CONTEXT) ** 4) ** 0.25
         constant = self.constant_share.sqrt().expand(*varying.shape[:-1], 1)
         return torch.cat([constant, (1 - self.constant_share).sqrt() * varying], -1)
-
-    def room(self, probabilities: Tensor) -> Tensor:
-        """How much of the mark each position gets, (positions, 1), from the backbone's (positions, vocabulary).
-
-        Where a rare word is likely it is usually a name or a fact, and the only right one.
-        """
-        if self.sparing is None:
-            return probabilities.new_ones(len(probabilities), 1)
-        rare, likely, least = self.sparing
-        rareness = 1 / (1 + (self.log_frequency.exp() / rare).square())
-        concentration = probabilities.square() @ rareness.square().to(probabilities.device)
-        return least + (1 - least) / (1 + concentration[:, None].to(likely.device) / likely**2)
 
     def outputs(self, backbone: PreTrainedModel) -> Tensor:
         """`out(v)` for every token, (vocabulary, output)."""
@@ -99,6 +104,10 @@ def embedding_moments(model: PreTrainedModel, frequency: Tensor) -> tuple[Tensor
         weighted = (embeddings - mean) * frequency[rows, None].sqrt()
         covariance.addmm_(weighted.T, weighted)
     return mean, covariance
+
+
+def _frequency(counts: Any) -> Tensor:
+    return (1 - UNIFORM_SHARE) * counts / counts.sum() + UNIFORM_SHARE / len(counts)
 
 
 def _whitening_axes(covariance: Tensor, count: int) -> Tensor:

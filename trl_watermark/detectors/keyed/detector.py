@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property
 from itertools import batched, tee
 from typing import Any, ClassVar
@@ -14,7 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl_watermark.detectors.base import Detector, Evidence, Negatives, Passage
 from trl_watermark.detectors.key import Key
 from trl_watermark.detectors.keyed.basis import Basis
-from trl_watermark.detectors.keyed.features import TokenFeatures, read_features
+from trl_watermark.detectors.keyed.features import TokenFeatures, read_features, state_facts
 from trl_watermark.detectors.keyed.passages import MIN_TOKENS_TO_SEARCH, Search
 from trl_watermark.detectors.keyed.tally import MIN_MARGIN, Tally, tail_probability, template_margin
 from trl_watermark.detectors.keyed.trust import Trust, TrustTrainer
@@ -26,11 +26,13 @@ from trl_watermark.models import context_length, logprobs_of, stop_token_ids, vo
 from trl_watermark.settings import Count, NonNegative, Share
 
 FIT_TOKENS = 96
+VARIED_SHARE = 2 / 3  # For each answer to a prompt, so many texts that are full of names and facts.
 TOKENS_PER_UPDATE = 288
 TEXTS_PER_PASS = 256
-SEARCH_ALLOWANCE = 1.0  # Neighbouring spans overlap, so they are fewer tests than spans.
+SEARCH_ALLOWANCE = 0.5  # Neighbouring spans overlap, so they are fewer tests than spans.
+BASIS_NAMES = {field.name for field in fields(Basis)}
 STORED_TRUST = "gate."  # What the names of its tensors start with.
-FORMAT_1_DEFAULTS = {"context_size": 8, "constant_share": 0.35}
+FORMAT_1_DEFAULTS = {"context_size": 8, "constant_share": 0.35, "num_fit_texts": 128}
 
 
 class KeyedDetector(Detector):
@@ -40,8 +42,8 @@ class KeyedDetector(Detector):
     default_settings: ClassVar[dict[str, Any]] = {
         "context_size": 16,
         "output_size": 512,
-        "constant_share": 0.2,
-        "num_fit_texts": 128,
+        "constant_share": 0.1,
+        "num_fit_texts": 96,
         "learning_rate": 0.01,
     }
     setting_kinds: ClassVar[dict[str, Any]] = {
@@ -67,7 +69,7 @@ class KeyedDetector(Detector):
 
     @property
     def basis(self) -> Basis:
-        return Basis(**{name: tensor for name, tensor in self.state.items() if name not in ("matrix", "opening")})
+        return Basis(**{name: tensor for name, tensor in self.state.items() if name in BASIS_NAMES})
 
     @property
     def reader(self) -> Reader:
@@ -161,18 +163,17 @@ class KeyedDetector(Detector):
 
     @torch.no_grad()
     def prepare(self, negatives: Negatives) -> None:
-        reader = self.reader
-        readings = reader.read(negatives.sampled(self.settings["num_fit_texts"], FIT_TOKENS))
-        windows = read_windows(self.backbone, [reading.ids for reading in readings])
-        # The first position is an attention sink, whose state is unlike any other.
-        hidden = torch.cat([states[max(readings[window.text].start, 1) :] for window, states in windows])
+        reader, count = self.reader, self.settings["num_fit_texts"]
+        usual = self._states(reader.read(negatives.sampled(count, FIT_TOKENS)))
+        others = negatives.varied(math.ceil(VARIED_SHARE * count), FIT_TOKENS)
+        varied = self._states(replace(reader, opening=()).read(others))
         newline = self.tokenizer.encode("\n", add_special_tokens=False)[-1:]
         neutral = [*stop_token_ids(self.backbone, self.tokenizer), *newline]
         sizes = {name: self.settings[name] for name in ("context_size", "output_size", "constant_share")}
-        basis = Basis.fit(self.backbone, hidden, neutral_tokens=neutral, **sizes)
+        basis = Basis.fit(self.backbone, usual, varied, neutral_tokens=neutral, **sizes)
         matrix = self.key.gaussian(basis.hidden_axes.shape[1] + 1, basis.output_axes.shape[1])
         opening = torch.tensor(reader.opening, dtype=torch.long)
-        self._replace_state({**vars(basis), "matrix": matrix, "opening": opening})
+        self._replace_state({**vars(basis), "matrix": matrix, "opening": opening, "typical_trust": torch.ones(())})
 
     def update(self, marked_texts: Sequence[str]) -> dict[str, float]:
         return self.update_on_edits(marked_texts, marked_texts)
@@ -183,17 +184,24 @@ class KeyedDetector(Detector):
         count = _num_within_budget(originals, self.tokenizer)
         read = self._read_openings([*originals[:count], *edited[:count]])
         pairs = zip(originals[:count], edited[:count], strict=True)
-        return self._trust_trainer.learn([(read[old], read[new]) for old, new in pairs if old in read and new in read])
+        metrics = self._trust_trainer.learn((read[old], read[new]) for old, new in pairs if old in read and new in read)
+        if metrics and self.version > 1:
+            self.state["typical_trust"].copy_(self._trust_trainer.typical_trust())
+        return metrics
 
     @torch.no_grad()
     def marking_contexts(self, hidden: Tensor, logprobs: Tensor | None = None) -> Tensor:
-        """What the mark should be at each of the backbone's states, (positions, context). `logprobs` saves work."""
-        basis = self.basis
+        """What the mark should be at each of the backbone's states, (positions, context). `logprobs` saves work.
+
+        The mark moves to the states that the detector has learned to trust, and its mean strength stays as it is.
+        """
+        basis, shares = self.basis, []
         if self.version == 1:
             return basis.contexts(hidden)
-        chunks = vocabulary_chunks(len(hidden), hidden.device)
-        predictions = (logprobs_of(self.backbone, hidden[r]) if logprobs is None else logprobs[r] for r in chunks)
-        return basis.contexts(hidden) * torch.cat([basis.room(predicted.exp()) for predicted in predictions])
+        for rows in vocabulary_chunks(len(hidden), hidden.device):
+            predicted = logprobs_of(self.backbone, hidden[rows]) if logprobs is None else logprobs[rows]
+            shares.append(self.trust.of_states(state_facts(predicted.exp(), predicted).to(self.backbone.device)))
+        return basis.contexts(hidden) * torch.cat(shares) / self.state["typical_trust"]
 
     def token_rewards(self, hidden: Tensor, logprobs: Tensor | None = None) -> Tensor:
         """The reward for every candidate token, (positions, vocabulary), from the backbone's view of each position."""
@@ -218,6 +226,11 @@ class KeyedDetector(Detector):
         super().load_state_dict(state)
         for derived in ("_outputs", "token_scores"):
             vars(self).pop(derived, None)
+
+    def _states(self, readings: Sequence[Reading]) -> Tensor:
+        """Without the first position, an attention sink whose state is unlike any other."""
+        windows = read_windows(self.backbone, [reading.ids for reading in readings])
+        return torch.cat([states[max(readings[window.text].start, 1) :] for window, states in windows])
 
     def _read_openings(self, texts: Sequence[str]) -> dict[str, TokenFeatures]:
         """The first window of each text that has a token to score."""

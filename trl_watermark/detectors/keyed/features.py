@@ -22,7 +22,7 @@ class TokenFeatures(NamedTuple):
     """One row for each scored token."""
 
     tokens: Tensor  # (tokens,)
-    contexts: Tensor  # (tokens, context): at most of unit length
+    contexts: Tensor  # (tokens, context)
     residuals: Tensor  # (tokens, output): out(token) less the backbone's expectation of it
     state_facts: Tensor  # (tokens, 1): what is known before the token is drawn
     token_facts: Tensor  # (tokens, 6)
@@ -48,10 +48,8 @@ def read_features(
         if not len(tokens):
             continue
         hidden = hidden[first - 1 - window.begin : -1]
-        parts = [
-            _predict(backbone, basis, outputs, hidden[r], tokens[r]) for r in vocabulary_chunks(len(tokens), device)
-        ]
-        expected, entropy, surprisal, room = (torch.cat(column) for column in zip(*parts, strict=True))
+        parts = [_predict(backbone, outputs, hidden[r], tokens[r]) for r in vocabulary_chunks(len(tokens), device)]
+        expected, entropy, surprisal = (torch.cat(column) for column in zip(*parts, strict=True))
         residuals = outputs[tokens].float() - expected
         surprise = (surprisal.clamp(max=20) / 3 - 1 - entropy[:, 0]) / 2  # Zero for a typical token of its state.
         uses = repeats[window.text][first : window.end]
@@ -66,12 +64,17 @@ def read_features(
         excess_nats = 6 * surprise.mean()
         damage = (excess_nats - 0.25).clamp(0, 1).expand_as(entropy)
         contexts = basis.contexts(hidden)
-        if basis.sparing is not None:
+        if basis.context_offset is not None:
             place = torch.arange(first, window.end, device=device) - reading.start + 1
-            contexts = contexts * room * _reliability(6 * surprise, place, reading.is_prompted)
+            contexts = contexts * _reliability(6 * surprise, place, reading.is_prompted)
         features = (tokens, contexts, residuals, entropy, torch.stack(token_facts, -1), damage)
         scored = fresh[window.text][first : window.end]
         yield window.text, TokenFeatures(*(column[scored] for column in features))
+
+
+def state_facts(probabilities: Tensor, logprobs: Tensor) -> Tensor:
+    """(positions, 1): the entropy, on a scale of about −1 to 1."""
+    return -(probabilities * logprobs).sum(-1, keepdim=True) / 3 - 1
 
 
 def _reliability(excess_nats: Tensor, place: Tensor, is_prompted: bool) -> Tensor:
@@ -80,14 +83,12 @@ def _reliability(excess_nats: Tensor, place: Tensor, is_prompted: bool) -> Tenso
     return (settled / (1 + (excess_nats.clamp(min=0) / DOUBTFUL_NATS) ** 4))[:, None]
 
 
-def _predict(
-    backbone: PreTrainedModel, basis: Basis, outputs: Tensor, hidden: Tensor, tokens: Tensor
-) -> tuple[Tensor, ...]:
+def _predict(backbone: PreTrainedModel, outputs: Tensor, hidden: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
     logprobs = logprobs_of(backbone, hidden).to(outputs.device)
     probabilities = logprobs.exp()
     expected = (probabilities.to(outputs.dtype) @ outputs).float()
-    entropy = -(probabilities * logprobs).sum(-1, keepdim=True) / 3 - 1  # On a scale of about −1 to 1.
-    return expected, entropy, -logprobs.gather(1, tokens[:, None])[:, 0], basis.room(probabilities)
+    entropy = state_facts(probabilities, logprobs)
+    return expected, entropy, -logprobs.gather(1, tokens[:, None])[:, 0]
 
 
 def _earlier_uses(ids: Sequence[int]) -> list[int]:

@@ -33,7 +33,11 @@ class Trust(nn.Module):
     def forward(self, features: TokenFeatures) -> Tensor:
         """(tokens, 1). In an unedited text every token is the model's own, so doubting any would only lose signal."""
         trust = 2 * torch.sigmoid(features.damage * self.token_network(features.token_facts))
-        return 2 * torch.sigmoid(self.state_network(features.state_facts)) * trust
+        return self.of_states(features.state_facts) * trust
+
+    def of_states(self, state_facts: Tensor) -> Tensor:
+        """(positions, 1): the part that is known before a token is drawn, and so can steer the mark."""
+        return 2 * torch.sigmoid(self.state_network(state_facts))
 
 
 class TrustTrainer:
@@ -67,6 +71,13 @@ class TrustTrainer:
             loss.backward()
             self._optimizer.step()
         return {"loss": loss.item(), "margin": marked.mean().item()}
+
+    @torch.no_grad()
+    def typical_trust(self) -> Tensor:
+        """The root mean square of `Trust.of_states`, each position counting by what a mark there costs in KL."""
+        facts = torch.cat([text.state_facts for text, _ in self._marked])
+        costs = torch.cat([text.contexts.square().sum(1) * text.residuals.square().sum(1) for text, _ in self._marked])
+        return (self.trust.of_states(facts)[:, 0].square() @ costs / costs.sum()).sqrt()
 
     def state_dict(self) -> dict[str, Any]:
         return {
