@@ -37,7 +37,7 @@ def closing_check(
     report = Report(
         weights=weight_hashes(run.model),
         detector_id=detector.id,
-        samples={f"closing check, {each}": each.sample("held-out prompts", num_tokens) for each in figures},
+        samples={f"closing check, {each}": each.described("held-out prompts", num_tokens) for each in figures},
         figures=[figure for each in figures for figure in tagged(figures[each], sample=f"closing check, {each}")],
     )
     report.save(run.report)
