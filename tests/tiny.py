@@ -10,7 +10,7 @@ from trl_watermark.cli.main import main
 from trl_watermark.detectors.key import Key
 from trl_watermark.generation.sampler import sample_texts
 from trl_watermark.models import load_causal_lm
-from trl_watermark.training.origin import saved_source
+from trl_watermark.training.origin import saved_subject
 
 TEST_KEY = Key(bytes(range(32)))
 # An unmarked text's score is standard normal over keys. So a mean of such scores passes this for at most one key in
@@ -62,7 +62,7 @@ def mean_score(detector, texts):
 
 def saved_score(folder, detector_folder=None):
     """Of the model that a trainer saved, as `trlwm release` would load it."""
-    with saved_source(folder, None) as source:
+    with saved_subject(folder, None) as source:
         return mean_score(Detector.from_pretrained(detector_folder or folder), texts_of(source.model, 16))
 
 

@@ -18,7 +18,7 @@ from trl_watermark.evaluation.subject import MARK_ONLY
 from trl_watermark.release.card import DetectorCard
 from trl_watermark.runs import mark as job
 from trl_watermark.runs.folder import Run
-from trl_watermark.runs.opening import source_of
+from trl_watermark.runs.opening import subject_of
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +89,7 @@ def test_a_model_with_our_detector_beside_it_is_topped_up_and_not_marked_twice(m
     assert mark(marked / "model", tmp_path / "second") == 0
     assert Detector.from_pretrained(tmp_path / "second").id == Detector.from_pretrained(marked).id
     assert kl(tmp_path / "second") == pytest.approx(kl(marked), rel=0.35)  # Both are from the unmarked model.
-    assert [stage.method for stage in source_of(Run(tmp_path / "second")).training.all_stages] == [MARK_ONLY] * 2
+    assert [stage.method for stage in subject_of(Run(tmp_path / "second")).training.all_stages] == [MARK_ONLY] * 2
 
 
 def test_the_first_detector_catches_a_second_version_of_another_descent(mark, marked, base_model, tokenizer, tmp_path):
@@ -101,7 +101,7 @@ def test_the_first_detector_catches_a_second_version_of_another_descent(mark, ma
     tokenizer.save_pretrained(tmp_path / "v2")
     assert mark(tmp_path / "v2", tmp_path / "second", "--same-as", marked, "--dtype", "float32") == 0
     assert mean_score(Detector.from_pretrained(marked), texts_of(tmp_path / "second/model", 16)) > 2.5
-    source = source_of(Run(tmp_path / "second"))
+    source = subject_of(Run(tmp_path / "second"))
     assert (source.starting_model, source.training.stages) == (str(tmp_path / "v2"), [])
     stored = safetensors.torch.load_file(tmp_path / "second/model/model.safetensors")
     assert {tensor.dtype for tensor in stored.values()} == {torch.bfloat16}

@@ -23,7 +23,7 @@ from trl_watermark.evaluation.measure import problems
 from trl_watermark.evaluation.page import write_page
 from trl_watermark.evaluation.study import Study
 from trl_watermark.evaluation.suite import Suite
-from trl_watermark.runs.opening import evaluation_folder, opened_source
+from trl_watermark.runs.opening import evaluation_folder, opened_subject
 from trl_watermark.runs.yaml_files import read_yaml
 from trl_watermark.settings import validated
 
@@ -93,11 +93,11 @@ def run(
     settings = read_yaml("default", "recipes.evaluate") | read_yaml(recipe or "default", "recipes.evaluate")
     settings |= given(context, "folder", "output", "recipe")
     suite = validated(Suite, settings)
-    with opened_source(folder) as source:
+    with opened_subject(folder) as subject:
         output = output or evaluation_folder(folder)
         if any(output.glob("report.*")) and not (output / "cache").is_dir():
             raise WatermarkError(f"{output} holds a report of another kind. Choose another --output.")
-        study = Study(source, suite, output / "cache")
+        study = Study(subject, suite, output / "cache")
         report, results = study.run()
     report.save(output / "report.json")
     write_page(study, report, results, output / "report.html")

@@ -23,8 +23,8 @@ from trl_watermark.evaluation.names import source_names
 from trl_watermark.release.export import DEFAULT_OTHER_MODEL, CardOptions
 from trl_watermark.release.publish import Destination, plan, publish
 from trl_watermark.runs.folder import Run
-from trl_watermark.runs.foreign import foreign_source
-from trl_watermark.runs.opening import opened_source
+from trl_watermark.runs.foreign import foreign_subject
+from trl_watermark.runs.opening import opened_subject
 
 EXAMPLES = (
     "trlwm release run --to release --contact checks@example.org",
@@ -105,18 +105,18 @@ def run(
         negatives={name: list(read_texts(file)) for name, file in source_names(negatives or []).items()},
     )
     model = Run(folder).model if recipe else folder
-    opened = nullcontext(foreign_source(model, detector, report)) if detector else opened_source(folder, report)
-    with opened as source:
+    opened = nullcontext(foreign_subject(model, detector, report)) if detector else opened_subject(folder, report)
+    with opened as subject:
         if to.folder and folder.resolve().is_relative_to((to.folder / "model").resolve()):
             raise WatermarkError(f"Releasing to {to.folder} would replace {folder}. Choose another folder.")
-        files = plan(source, options, to)
+        files = plan(subject, options, to)
         if not dry_run:
-            publish(source, options, to)
+            publish(subject, options, to)
 
     for destination, access in files:
         print(f"{access:8} {printable(destination)}")
     if not to.folder and not to.detector_repo:
-        print(f"The detector stays in {source.detector}. Back it up: a lost key can't be replaced.")
+        print(f"The detector stays in {subject.detector}. Back it up: a lost key can't be replaced.")
     if not dry_run:
-        check = [str(to.folder)] if to.folder else [str(repo), "--detector", str(source.detector)]
+        check = [str(to.folder)] if to.folder else [str(repo), "--detector", str(subject.detector)]
         print(f"Next: {shlex.join(['trlwm', 'verify', *check])}")

@@ -61,6 +61,7 @@ class Subject:
     reward: Reward | None
     starting_model_name: str
     training: Training
+    report: Path | None = None  # An evaluation, whose figures the cards take.
     template_options: TemplateOptions = field(default=None, kw_only=True)  # For further prompts.
 
     def load_starting_model(self, detector: Detector) -> PreTrainedModel:

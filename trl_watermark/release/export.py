@@ -45,13 +45,6 @@ CARD_FILES = (render.MODEL_CARD_NAME, render.DETECTOR_CARD_NAME, CARD_NAME, rend
 
 
 @dataclass(frozen=True)
-class Source(Subject):
-    """A subject, with the report whose figures its cards take."""
-
-    report: Path | None = None
-
-
-@dataclass(frozen=True)
 class CardOptions:
     """What the owner adds to the cards, and how much is measured for them."""
 
@@ -77,18 +70,18 @@ def file_hashes(folder: Path) -> dict[str, str]:
 
 
 def export(
-    source: Source, inherited: Inheritance, options: CardOptions, public_detector_repo: str | None, folder: Path
+    subject: Subject, inherited: Inheritance, options: CardOptions, public_detector_repo: str | None, folder: Path
 ) -> None:
     """Fill `folder` with all that is public, or refuse if the copy's watermark is unfit."""
-    for name, path in ({name: source.model / name for name in model_files(source.model)} | inherited.files).items():
+    for name, path in ({name: subject.model / name for name in model_files(subject.model)} | inherited.files).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)
-    detector = Detector.from_pretrained(source.detector, dtype=None)
-    evaluation = _evaluation(source.report, folder, detector)
+    detector = Detector.from_pretrained(subject.detector, dtype=None)
+    evaluation = _evaluation(subject.report, folder, detector)
     size = (options.num_texts, options.num_tokens)
-    check = release_check(source, folder, detector, *size, options.other_model, options.negatives)
+    check = release_check(subject, folder, detector, *size, options.other_model, options.negatives)
 
-    pin = storage.read_manifest(source.detector).backbone
+    pin = storage.read_manifest(subject.detector).backbone
     card = DetectorCard(
         name=options.name,
         released_at=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -103,7 +96,7 @@ def export(
         thresholds=Thresholds(
             default_fpr=DEFAULT_FPR, lowest_fpr=detector.smallest_p_value, min_scored_tokens=MIN_SCORED_TOKENS
         ),
-        training=source.training,
+        training=subject.training,
         **claims(check, evaluation),
         contact=options.contact,
         limits=list(LIMITS),

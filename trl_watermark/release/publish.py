@@ -10,9 +10,10 @@ from huggingface_hub import get_token
 from trl_watermark.detectors import storage
 from trl_watermark.detectors.key import require_private_place
 from trl_watermark.errors import WatermarkError
+from trl_watermark.evaluation.subject import Subject
 from trl_watermark.files import replacing, workspace_beside
 from trl_watermark.release.card import CARD_NAME
-from trl_watermark.release.export import CARD_FILES, CardOptions, Source, export, file_hashes, model_files
+from trl_watermark.release.export import CARD_FILES, CardOptions, export, file_hashes, model_files
 from trl_watermark.release.hub import Hub
 from trl_watermark.release.inheritance import inherit, is_publishers_file
 from trl_watermark.release.leaks import require_no_leak
@@ -41,44 +42,46 @@ class Destination:
             raise WatermarkError("The detector holds the key, so it can't share the model's repository.")
 
 
-def plan(source: Source, options: CardOptions, to: Destination) -> list[tuple[str, str]]:
+def plan(subject: Subject, options: CardOptions, to: Destination) -> list[tuple[str, str]]:
     """Each file's destination, and who will be able to read it."""
     model_place = to.repo or (to.folder and to.folder / "model")
-    inherited = inherit(source.model, source.starting_model_name, to.folder and to.folder / "model", options.readme)
-    rows = [(f"{model_place}/{name}", "public") for name in (*model_files(source.model), *inherited.files, *CARD_FILES)]
+    inherited = inherit(subject.model, subject.starting_model_name, to.folder and to.folder / "model", options.readme)
+    rows = [
+        (f"{model_place}/{name}", "public") for name in (*model_files(subject.model), *inherited.files, *CARD_FILES)
+    ]
     detector_places = {
         to.folder and str(to.folder / "detector"): "private",
         to.detector_repo: "PUBLIC" if to.publish_detector else "private",
     }
-    names = _detector_files(source.detector)
+    names = _detector_files(subject.detector)
     return rows + [(f"{place}/{name}", access) for place, access in detector_places.items() if place for name in names]
 
 
-def publish(source: Source, options: CardOptions, to: Destination) -> None:
-    manifest, _, key = storage.read(source.detector)
+def publish(subject: Subject, options: CardOptions, to: Destination) -> None:
+    manifest, _, key = storage.read(subject.detector)
     hub = Hub.logged_in(to.token) if to.repo or to.detector_repo else Hub(None)
     if to.folder:
-        _check_folder(to.folder, source, manifest.run_id, to.overwrite)
+        _check_folder(to.folder, subject, manifest.run_id, to.overwrite)
     if to.detector_repo:
         hub.check_detector_repo(to.detector_repo, manifest.id, to.publish_detector)
-    if to.repo and _is_published(hub, to.repo, to, source, manifest.id):
+    if to.repo and _is_published(hub, to.repo, to, subject, manifest.id):
         logger.info("%s already holds this release. Its cards are left as they are.", to.repo)
-        _send_detector(hub, source, to, manifest.id)
+        _send_detector(hub, subject, to, manifest.id)
         return
 
-    with workspace_beside(to.folder / "model" if to.folder else source.model) as workspace:
+    with workspace_beside(to.folder / "model" if to.folder else subject.model) as workspace:
         public, present = workspace / "model", _publishers_files(hub, to, workspace / "present")
-        inherited = inherit(source.model, source.starting_model_name, present, options.readme)
-        export(source, inherited, options, to.detector_repo if to.publish_detector else None, public)
-        local = [workspace, source.model.parent, source.detector, Path.cwd(), Path.home()]
-        if source.starting_model_name and Path(source.starting_model_name).is_dir():
-            local.append(Path(source.starting_model_name))
+        inherited = inherit(subject.model, subject.starting_model_name, present, options.readme)
+        export(subject, inherited, options, to.detector_repo if to.publish_detector else None, public)
+        local = [workspace, subject.model.parent, subject.detector, Path.cwd(), Path.home()]
+        if subject.starting_model_name and Path(subject.starting_model_name).is_dir():
+            local.append(Path(subject.starting_model_name))
         require_no_leak(public, key, hub.token or get_token(), local)
         # The detector goes first: weights that are public without it could never be checked.
-        _send_detector(hub, source, to, manifest.id)
+        _send_detector(hub, subject, to, manifest.id)
         if to.folder:
-            _check_folder(to.folder, source, manifest.run_id, to.overwrite)
-            storage.copy(source.detector, to.folder / "detector")
+            _check_folder(to.folder, subject, manifest.run_id, to.overwrite)
+            storage.copy(subject.detector, to.folder / "detector")
             with replacing(to.folder / "model") as draft:
                 shutil.move(public, draft)
         if to.repo:
@@ -95,9 +98,9 @@ def _publishers_files(hub: Hub, to: Destination, scratch: Path) -> Path | None:
     )
 
 
-def _check_folder(folder: Path, source: Source, run_id: str, overwrite: bool) -> None:
+def _check_folder(folder: Path, subject: Subject, run_id: str, overwrite: bool) -> None:
     model = (folder / "model").resolve()
-    if any(path.resolve().is_relative_to(model) for path in (source.model, source.detector)):
+    if any(path.resolve().is_relative_to(model) for path in (subject.model, subject.detector)):
         raise WatermarkError(f"Releasing to {folder} would replace the run's own files. Choose another folder.")
     require_private_place(folder / "detector")
     storage.require_vacant(folder / "detector", run_id)
@@ -107,7 +110,7 @@ def _check_folder(folder: Path, source: Source, run_id: str, overwrite: bool) ->
         raise WatermarkError(f"{folder / 'model'} holds a key, and a lost key can't be replaced. Move it first.")
 
 
-def _is_published(hub: Hub, repo: str, to: Destination, source: Source, detector_id: str) -> bool:
+def _is_published(hub: Hub, repo: str, to: Destination, subject: Subject, detector_id: str) -> bool:
     """Whether `repo` has these very weights, as it may after a commit whose reply was lost."""
     files, is_private = hub.contents(repo, to.revision)
     if to.private and is_private is False:
@@ -117,16 +120,16 @@ def _is_published(hub: Hub, repo: str, to: Destination, source: Source, detector
     if to.overwrite or all(name == ".gitignore" or is_publishers_file(name) for name in files):
         return False
     card = hub.card(repo, to.revision) if CARD_NAME in files else None
-    if card is None or card.detector.id != detector_id or not file_hashes(source.model).items() <= card.files.items():
+    if card is None or card.detector.id != detector_id or not file_hashes(subject.model).items() <= card.files.items():
         raise WatermarkError(f"{repo} already holds other files. Choose another repository, or add --overwrite.")
     return True
 
 
-def _send_detector(hub: Hub, source: Source, to: Destination, detector_id: str) -> None:
+def _send_detector(hub: Hub, subject: Subject, to: Destination, detector_id: str) -> None:
     if to.detector_repo:
         repo = hub.create(to.detector_repo, private=not to.publish_detector)
         hub.check_detector_repo(repo, detector_id, to.publish_detector)  # Again: it may have changed meanwhile.
-        hub.commit(repo, _detector_files(source.detector), "Add the watermark detector")
+        hub.commit(repo, _detector_files(subject.detector), "Add the watermark detector")
 
 
 def _detector_files(folder: Path) -> dict[str, Path]:

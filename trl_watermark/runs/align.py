@@ -19,7 +19,7 @@ from trl_watermark.runs.arguments import lora_config, ppo_arguments
 from trl_watermark.runs.check import closing_check
 from trl_watermark.runs.fine_tuning import demonstrations, fine_tune
 from trl_watermark.runs.folder import LOG_FORMAT, Run
-from trl_watermark.runs.opening import source_of
+from trl_watermark.runs.opening import subject_of
 from trl_watermark.runs.prompts import load_prompts
 from trl_watermark.runs.recipe import Recipe
 from trl_watermark.runs.reward_training import train_reward_model
@@ -47,7 +47,7 @@ def align(run: Run, recipe: Recipe, callbacks: list[TrainerCallback]) -> Report 
     unset_hf_deepspeed_config()  # Or under ZeRO-3, the models to measure would load in shards.
     model, tokenizer = load_causal_lm(run.model)
     detector = keys.read_back(run)
-    subject = source_of(run)
+    subject = subject_of(run)
     return closing_check(run, model, subject.load_starting_model(detector), tokenizer, detector, subject.reward)
 
 

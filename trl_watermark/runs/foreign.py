@@ -5,9 +5,10 @@ from pathlib import Path
 from trl_watermark.data.prompts import Prompt, built_in_prompts, encode_prompts
 from trl_watermark.detectors import storage
 from trl_watermark.errors import WatermarkError
+from trl_watermark.evaluation.subject import Subject
 from trl_watermark.models import load_causal_lm, load_config, load_tokenizer
 from trl_watermark.release.card import Training
-from trl_watermark.release.export import Source, model_files
+from trl_watermark.release.export import model_files
 from trl_watermark.runs.folder import Run
 from trl_watermark.training.lineage import earlier_mark
 from trl_watermark.training.origin import ORIGIN_FORMAT, ORIGIN_NAME, Origin, public_name
@@ -16,7 +17,7 @@ OTHER_TOOLS = "other tools"
 BUILT_IN_PROMPTS = 256
 
 
-def foreign_source(model: Path, detector: str, report: Path | None) -> Source:
+def foreign_subject(model: Path, detector: str, report: Path | None) -> Subject:
     """Nothing here says that `model` still has the mark of `detector`. The release check measures that."""
     model_files(model)
     mark = earlier_mark("", storage.locate(detector))
@@ -39,7 +40,7 @@ def foreign_source(model: Path, detector: str, report: Path | None) -> Source:
     stage = Training(
         method=OTHER_TOOLS, alpha=1, reward_model=None, dataset=None, base_model=public_name(mark.unmarked_model)
     )
-    return Source(
+    return Subject(
         model=model,
         detector=mark.detector,
         starting_model=unmarked,

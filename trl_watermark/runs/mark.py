@@ -33,7 +33,7 @@ from trl_watermark.models import (
 )
 from trl_watermark.runs.check import closing_check
 from trl_watermark.runs.folder import Run
-from trl_watermark.runs.opening import source_of
+from trl_watermark.runs.opening import subject_of
 from trl_watermark.runs.prompts import dataset_name, load_prompts
 from trl_watermark.runs.recipe import MarkRecipe
 from trl_watermark.training.lineage import EarlierMark, earlier_mark
@@ -56,7 +56,7 @@ def mark(run: Run, recipe: MarkRecipe, on_step: Callable[[int, int], None]) -> R
         weight = starting.get_parameter(name)
         weight.data = originals.pop(name).to(weight)
     detector = _load_detector(run.detector, starting, tokenizer, recipe.device)
-    name = source_of(run).starting_model
+    name = subject_of(run).starting_model
     unmarked = detector.backbone if name is None else starting if name == recipe.model else _load(name, recipe)[0]
     return closing_check(run, saved, unmarked, tokenizer, detector)
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from trl_watermark.detectors.storage import locate
 from trl_watermark.errors import WatermarkError
+from trl_watermark.evaluation.subject import Subject
 from trl_watermark.release.card import Training
-from trl_watermark.release.export import Source
 from trl_watermark.runs.folder import Run
 from trl_watermark.runs.prompts import dataset_name
 from trl_watermark.runs.recipe import Recipe
 from trl_watermark.runs.rewards import rewards_of
-from trl_watermark.training.origin import ORIGIN_FORMAT, ORIGIN_NAME, Origin, public_name, saved_source
+from trl_watermark.training.origin import ORIGIN_FORMAT, ORIGIN_NAME, Origin, public_name, saved_subject
 from trl_watermark.training.rewards.models import Rewards
 
 
@@ -22,18 +22,18 @@ def evaluation_folder(folder: Path) -> Path:
 
 
 @contextmanager
-def opened_source(folder: Path, report: Path | None = None) -> Iterator[Source]:
+def opened_subject(folder: Path, report: Path | None = None) -> Iterator[Subject]:
     """A run, or a model that a trainer saved. `report` defaults to that of `trlwm evaluate`."""
     if not folder.is_dir():
         raise WatermarkError(f"{folder} doesn't exist.")
     if report is None and (evaluation_folder(folder) / "report.json").exists():
         report = evaluation_folder(folder) / "report.json"
     run = Run(folder)
-    with nullcontext(source_of(run, report)) if run.has_started else saved_source(folder, report) as source:
-        yield source
+    with nullcontext(subject_of(run, report)) if run.has_started else saved_subject(folder, report) as subject:
+        yield subject
 
 
-def source_of(run: Run, report: Path | None = None) -> Source:
+def subject_of(run: Run, report: Path | None = None) -> Subject:
     if not run.has_model:
         raise WatermarkError(f"{run.folder} holds no finished run. Go on with `trlwm align --resume`.")
     recipe = run.recipe()
@@ -46,7 +46,7 @@ def source_of(run: Run, report: Path | None = None) -> Source:
     if unmarked is not None and isinstance(recipe, Recipe) and not origin.training.stages:
         unmarked = run.starting_model(recipe)  # It may lie in the run, which may have moved.
     prompts = run.held_out_prompts()
-    return Source(run.model, run.detector, unmarked, prompts, rewards, origin.starting_model, origin.training, report)
+    return Subject(run.model, run.detector, unmarked, prompts, rewards, origin.starting_model, origin.training, report)
 
 
 def origin_of(run: Run, recipe: Recipe, rewards: Rewards | None) -> Origin:

@@ -13,10 +13,10 @@ from trl_watermark.data.prompts import Prompt
 from trl_watermark.data.readers import hub_id
 from trl_watermark.detectors import storage
 from trl_watermark.errors import WatermarkError, loading
+from trl_watermark.evaluation.subject import Subject
 from trl_watermark.files import Format, workspace_beside
 from trl_watermark.models import cached_revision, copy_processor_files, load_causal_lm, load_tokenizer
 from trl_watermark.release.card import Training
-from trl_watermark.release.export import Source
 
 ORIGIN_FORMAT = Format("origin", 2)
 ORIGIN_NAME = "origin.json"
@@ -58,7 +58,7 @@ class Origin(BaseModel):
 
 
 @contextmanager
-def saved_source(folder: Path, report: Path | None) -> Iterator[Source]:
+def saved_subject(folder: Path, report: Path | None) -> Iterator[Subject]:
     """The output of `trainer.save_model(folder)`. An adapter is merged for as long as the block lasts."""
     detector, adapter = storage.locate(folder), adapter_in(folder)
     if not (detector / ORIGIN_NAME).exists() or not any((adapter or folder).glob("*.safetensors")):
@@ -79,7 +79,7 @@ def saved_source(folder: Path, report: Path | None) -> Iterator[Source]:
                 with_adapter(base, adapter).merge_and_unload().save_pretrained(model)
                 load_tokenizer(folder).save_pretrained(model)
             copy_processor_files(base, model)
-        yield Source(model, detector, starting, prompts, None, origin.starting_model, origin.training, report)
+        yield Subject(model, detector, starting, prompts, None, origin.starting_model, origin.training, report)
 
 
 def adapter_in(folder: Path) -> Path | None:

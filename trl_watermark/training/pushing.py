@@ -7,8 +7,9 @@ from typing import Any
 from transformers.trainer_utils import HubStrategy
 
 from trl_watermark.errors import WatermarkError
+from trl_watermark.evaluation.subject import Subject
 from trl_watermark.files import workspace_beside
-from trl_watermark.release.export import CardOptions, Source
+from trl_watermark.release.export import CardOptions
 from trl_watermark.release.hub import Hub
 from trl_watermark.release.publish import Destination, publish
 from trl_watermark.training import lora, saving
@@ -61,7 +62,7 @@ class Pusher:
             model = workspace / "model"
             saving.write_model(lora.merged(policy), pair.trainer.processing_class, model)
             measured = (history.unmarked_model(), history.held_out, history.rewards)
-            publish(Source(model, pair.vault.folder, *measured, origin.starting_model, origin.training), options, to)
+            publish(Subject(model, pair.vault.folder, *measured, origin.starting_model, origin.training), options, to)
 
 
 def create_repo(args: Any, token: str | None, private: bool | None) -> str:

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from trl_watermark import Detector, WatermarkError, add_watermark
 from trl_watermark.detectors.key import Key
 from trl_watermark.training import lora, placing
-from trl_watermark.training.origin import adapter_in, saved_source
+from trl_watermark.training.origin import adapter_in, saved_subject
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 IDS = torch.tensor([[5, 6, 7]])
@@ -88,7 +88,7 @@ def test_training_is_that_of_the_bare_trainer_and_what_is_saved_is_marked(
     assert (logits[0] - logits[1]).abs().max() > 0.3  # The script's own model is marked too.
     trainer.save_model()
     assert saved_score(tmp_path / "out") > MARKED
-    with saved_source(tmp_path / "out", None) as source:
+    with saved_subject(tmp_path / "out", None) as source:
         assert source.training.method == {"plain": "fine-tuning"}.get(method, method)
         assert source.training.sharpening == trainer.watermark.weights.sharpening
 

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from trl_watermark import Detector, WatermarkError
 from trl_watermark.evaluation.quality import KL
-from trl_watermark.training.origin import saved_source
+from trl_watermark.training.origin import saved_subject
 
 CHECKED = {"check_texts": 16, "key_file": None}
 
@@ -19,7 +19,7 @@ def finish(trainer):
 
 
 def methods(folder):
-    with saved_source(folder, None) as source:
+    with saved_subject(folder, None) as source:
         return [stage.method for stage in source.training.all_stages]
 
 
