@@ -16,6 +16,8 @@ TEST_KEY = Key(bytes(range(32)))
 # An unmarked text's score is standard normal over keys. So a mean of such scores passes this for at most one key in
 # a thousand, however the texts lean together.
 MARKED = norm.isf(0.001)
+QUICK = {"detector_settings": {"num_fit_texts": 8}}  # For a test that doesn't judge the mark.
+UNFITTED = QUICK | {"head_start": False}
 
 
 def small_trainer(folder, base_model, tokenizer, words, model=None, lora=True, trainer_options=None, **settings):

@@ -126,6 +126,8 @@ def _plain_twin(policy: Any, plain: Callable[[Any], nn.Module], share_weights: b
 
     twin = unwrapped(frozen_copy(policy, share_weights))
     strip(twin)
+    # Such as NEFTune's, and one that would send a fit's gradients through every block.
+    twin.get_input_embeddings()._forward_hooks.clear()
     for name in ("peft_config", "_hf_peft_config_loaded"):
         vars(twin).pop(name, None)
     if twin.get_output_embeddings() is not None and getattr(twin.config, "tie_word_embeddings", False):

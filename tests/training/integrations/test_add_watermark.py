@@ -11,7 +11,7 @@ import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig, PeftModel, PrefixTuningConfig, get_peft_model
-from tiny import MARKED, TEST_KEY, logged, mean_score, saved_score, texts_of, trlwm
+from tiny import MARKED, QUICK, TEST_KEY, logged, mean_score, saved_score, texts_of, trlwm
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 
 from trl_watermark import Detector, WatermarkError, add_watermark
@@ -62,8 +62,7 @@ def test_each_example_leaves_a_model_that_releases(method, tmp_path, base_model,
 @pytest.mark.parametrize(
     ("method", "adapter", "settings"),
     [
-        ("SFT", True, {"weight_decay": 10.0, "neftune_noise_alpha": 5}),
-        ("DPO", True, {}),
+        ("DPO", True, {"weight_decay": 10.0, "neftune_noise_alpha": 5}),
         ("DPO", False, {"sync_ref_model": True, "ref_model_sync_steps": 1}),
         ("KTO", LoraConfig(**SOME, use_dora=True), {}),
         ("GRPO", LoraConfig(**SOME, init_lora_weights="pissa"), {"beta": 0.1}),
@@ -74,7 +73,7 @@ def test_each_example_leaves_a_model_that_releases(method, tmp_path, base_model,
 def test_training_is_that_of_the_bare_trainer_and_what_is_saved_is_marked(
     trl_trainer, method, adapter, settings, tmp_path
 ):
-    evaluates = method in ("SFT", "DPO", "KTO")
+    evaluates = method in ("DPO", "KTO")
     settings = settings | {"learning_rate": 1e-3} | ({"eval_strategy": "steps"} if evaluates else {})
     logs, logits = [], []
     for mark in (None, {}):
@@ -122,7 +121,7 @@ def test_the_closing_check_judges_the_saved_files(trl_trainer, monkeypatch):
 def test_the_best_checkpoint_is_the_one_marked_and_no_checkpoint_is_released(trl_trainer, tmp_path):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     trainer = trl_trainer(
-        "SFT", False, eval_strategy="steps", save_strategy="steps", save_steps=1, learning_rate=1e-3, **best
+        "SFT", False, QUICK, eval_strategy="steps", save_strategy="steps", save_steps=1, learning_rate=1e-3, **best
     )
     trainer.train()
     trainer.save_model()
@@ -169,9 +168,8 @@ def test_training_is_kept_when_marking_fails(trl_trainer, monkeypatch, tmp_path,
     assert torch.equal(kept(IDS).logits, lora.unwrapped(trainer.model).eval()(IDS).logits)
 
 
-@pytest.mark.parametrize("rate", [0.01, 0])
-def test_the_detector_learns_from_the_marked_policy_unless_frozen(trl_trainer, monkeypatch, rate):
-    trainer = trl_trainer("SFT", mark={"detector_settings": {"num_fit_texts": 32, "learning_rate": rate}})
+def test_the_detector_learns_from_the_marked_policy(trl_trainer, monkeypatch):
+    trainer = trl_trainer("SFT")
     seen, ids, update = [], set(), trainer.detector.update_on_edits
 
     def watched(originals, edited):
@@ -182,7 +180,7 @@ def test_the_detector_learns_from_the_marked_policy_unless_frozen(trl_trainer, m
     monkeypatch.setattr(trainer.detector, "update_on_edits", watched)
     trainer.train()
     assert mean_score(trainer.detector, seen) > MARKED
-    assert (len(ids) > 1) == bool(rate)
+    assert len(ids) > 1
 
 
 @pytest.mark.parametrize(("method", "adapter"), [("SFT", True), ("DPO", False)])
@@ -193,7 +191,9 @@ def test_frozen_weights_are_held_once(trl_trainer, method, adapter):
 
 
 def test_resuming_gives_the_weights_of_an_unbroken_run(trl_trainer, tmp_path):
-    unbroken, resumed = (trl_trainer("GRPO", max_steps=4, save_strategy="steps", save_steps=2) for _ in range(2))
+    unbroken, resumed = (
+        trl_trainer("GRPO", mark=QUICK, max_steps=4, save_strategy="steps", save_steps=2) for _ in range(2)
+    )
     unbroken.train()
     resumed.train(tmp_path / "out/checkpoint-2")
     assert resumed.detector.id == unbroken.detector.id

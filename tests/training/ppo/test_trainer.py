@@ -4,13 +4,15 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from tiny import MARKED, counting_reward, logged, mean_score, saved_score, texts_of
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from scipy.stats import binom
+from tiny import MARKED, QUICK, UNFITTED, counting_reward, logged, mean_score, saved_score, texts_of
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, TrainerCallback
 
 from trl_watermark import Detector, RewardModel, WatermarkError, WatermarkPPOConfig
 from trl_watermark.data.prompts import Prompt
 from trl_watermark.detectors.base import Evidence
 from trl_watermark.detectors.storage import private_folder
+from trl_watermark.evaluation.quality import LENGTH, REWARD
 from trl_watermark.marking.strength import Strength, marked_logprobs
 from trl_watermark.models import kl_divergence
 from trl_watermark.training.ppo.update import policy_loss
@@ -72,7 +74,7 @@ def test_head_start_marks_each_architecture_within_budget(trainer_for, tmp_path,
 @pytest.mark.parametrize("lora", [True, False])
 def test_chunked_loss_has_the_gradient_of_the_plain_one(trainer_for, lora):
     reward = {"reward_model": counting_reward}
-    trainer = trainer_for(alpha=0.5, lora=lora, forward_kl_coef=0.05, trainer_options=reward)
+    trainer = trainer_for(alpha=0.5, lora=lora, forward_kl_coef=0.05, trainer_options=reward, **QUICK)
     trainer.train()
     rollout, *_ = trainer._roll_out(trainer.train_dataset[:12])
     samples, mask, beta = rollout.samples, rollout.samples.response_mask, trainer.objective.budget.beta
@@ -99,14 +101,14 @@ def test_mixed_precision_keeps_the_mark(trainer_for, tmp_path, lora):
 
 
 def test_each_mini_batch_of_each_epoch_takes_an_optimiser_step(trainer_for):
-    trainer = trainer_for(max_steps=2, num_ppo_epochs=3, num_mini_batches=4, gradient_accumulation_steps=2)
+    trainer = trainer_for(**UNFITTED, max_steps=2, num_ppo_epochs=3, num_mini_batches=4, gradient_accumulation_steps=2)
     trainer.train()
     assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {2 * 3 * 4}
 
 
 @pytest.mark.parametrize(("rate", "moves"), [(0.01, True), (0, False)])
 def test_the_detector_trains_alongside_unless_frozen(trainer_for, rate, moves):
-    trainer = trainer_for(detector_settings={"num_fit_texts": 32, "learning_rate": rate})
+    trainer = trainer_for(head_start=False, detector_settings={"num_fit_texts": 8, "learning_rate": rate})
     trainer.train()
     assert bool(trainer.detector.trust.token_network[2].weight.any()) == moves
 
@@ -114,7 +116,7 @@ def test_the_detector_trains_alongside_unless_frozen(trainer_for, rate, moves):
 @pytest.mark.parametrize("lora", [True, False])
 def test_resuming_gives_the_weights_of_an_unbroken_run(trainer_for, tmp_path, lora):
     options = {"alpha": 0.5, "max_steps": 4, "save_strategy": "steps", "save_steps": 2, "lora": lora}
-    options |= {"gradient_accumulation_steps": 2, "trainer_options": {"reward_model": counting_reward}}
+    options |= QUICK | {"gradient_accumulation_steps": 2, "trainer_options": {"reward_model": counting_reward}}
     unbroken = trainer_for(**options)
     unbroken.train()
     (tmp_path / "out/checkpoint-4/trainer_state.json").write_text('{"global_')  # Killed while saving.
@@ -155,14 +157,15 @@ def test_a_scripts_own_optimiser_trains_the_whole_adapter_and_its_decay_spares_t
 
 
 def test_the_reward_is_the_detectors_as_it_stands(trainer_for):
-    trainer = trainer_for(max_steps=1)
+    class Reverser(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            state = trainer.detector.state_dict()
+            trainer.detector.load_state_dict(state | {"matrix": -state["matrix"]})
+
+    trainer = trainer_for(logging_steps=1, trainer_options={"callbacks": [Reverser]}, **QUICK)
     trainer.train()
-    hidden = torch.randn(8, 64)
-    logprobs = trainer.ref_model.lm_head(hidden).log_softmax(-1)
-    before = trainer.watermark.aim(logprobs, hidden).logprobs
-    for weight in trainer.detector.trust.parameters():
-        weight.data += torch.randn_like(weight)
-    assert kl_divergence(trainer.watermark.aim(logprobs, hidden).logprobs, before).mean() > 1e-4
+    before, after = logged(trainer, "watermark/token_reward")
+    assert before > 0.1 and after < -0.1
 
 
 def test_the_closing_check_gives_a_reward_its_completion_ids(trainer_for, words):
@@ -170,14 +173,12 @@ def test_the_closing_check_gives_a_reward_its_completion_ids(trainer_for, words)
     trainer = trainer_for(alpha=0.5, max_steps=1, check_texts=16, trainer_options=options)
     trainer.train()
     assert trainer.watermark_problems == []
-    assert all(
-        figure.value > 16 for figure in trainer.watermark_figures if "reward" in figure.name and "this" in figure.name
-    )
-    assert any("reward" in figure.name and "this" in figure.name for figure in trainer.watermark_figures)
+    rewards, lengths = ([f.value for f in trainer.watermark_figures if f.name.startswith(n)] for n in (REWARD, LENGTH))
+    assert rewards == pytest.approx(lengths) and rewards
 
 
 def test_a_second_run_never_replaces_a_detector(trainer_for):
-    first = trainer_for()
+    first = trainer_for(**UNFITTED)
     first.train()
     first.save_model()
     with pytest.raises(WatermarkError, match="another run's detector"):
@@ -247,7 +248,7 @@ def test_classifier_cotrains_and_holds_its_false_positive_rate(trainer_for, tmp_
         return sum(result.is_watermarked for result in detector.detect(texts_of(model, 100, 24), fpr=0.05))
 
     assert flagged(tmp_path / "merged") > 40
-    assert flagged(base_model) <= 12
+    assert flagged(base_model) <= binom.isf(0.001, 100, 0.05)
     with pytest.raises(WatermarkError, match="too few texts"):
         detector.detect(["we the people"], fpr=0.001)
 
@@ -286,7 +287,7 @@ def test_prompts_past_the_context_are_refused(trainer_for, tmp_path):
 
 
 def test_compiled_rollouts_follow_the_weights_as_they_train(trainer_for):
-    options = {"max_steps": 3, "num_mini_batches": 1, "logging_steps": 1, "learning_rate": 0.02}
+    options = {"max_steps": 3, "num_mini_batches": 1, "logging_steps": 1, "learning_rate": 0.02} | QUICK
     trainer = trainer_for(compile_rollouts=True, local_rollout_forward_batch_size=10, **options)
     with torch.compiler.set_stance(force_backend="eager"):
         trainer.train()
@@ -296,7 +297,7 @@ def test_compiled_rollouts_follow_the_weights_as_they_train(trainer_for):
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"modules_to_save": ["norm"]}])
 def test_rollouts_follow_any_adapter_as_it_trains(trainer_for, options):
     adapter = LoraConfig(target_modules=["q_proj", "down_proj"], **options)
-    settings = {"max_steps": 3, "num_mini_batches": 1, "logging_steps": 1, "learning_rate": 0.02}
+    settings = {"max_steps": 3, "num_mini_batches": 1, "logging_steps": 1, "learning_rate": 0.02} | QUICK
     trainer = trainer_for(trainer_options={"peft_config": adapter}, **settings)
     trainer.train()
     assert logged(trainer, "policy/approxkl_avg") == pytest.approx([0, 0, 0], abs=1e-8)
@@ -304,7 +305,7 @@ def test_rollouts_follow_any_adapter_as_it_trains(trainer_for, options):
 
 def test_a_batch_read_in_pieces_gives_the_same_step(trainer_for, monkeypatch):
     def trained(tokens):
-        monkeypatch.setattr("trl_watermark.models.CPU_TOKENS_PER_THREAD", tokens)
+        monkeypatch.setattr("trl_watermark.models.batches.CPU_TOKENS_PER_THREAD", tokens)
         settings = {"max_steps": 1, "num_mini_batches": 1, "logging_steps": 1, "optim": "sgd", "learning_rate": 1.0}
         trainer = trainer_for(
             alpha=1, trainer_options={"reward_model": counting_reward}, response_length=80, **settings

@@ -1,13 +1,14 @@
 """Our PPO beside TRL 1.12's: the same numbers, and none of the defects reported against it."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 import safetensors.torch
 import torch
 from peft import LoraConfig, get_peft_model
 from record_trl_ppo import CASES, FIXTURES, PROMPTS, SHARED, parts
-from tiny import MARKED, counting_reward, logged, mean_score, texts_of
+from tiny import MARKED, UNFITTED, counting_reward, logged, mean_score, texts_of
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
@@ -41,7 +42,7 @@ def test_the_same_rollouts_give_trls_advantages_losses_and_weights(case, tmp_pat
     def replay(_, roll_out=trainer._roll_out):
         rollout = next(rollouts)
         expected.append(torch.tensor(rollout["advantages"]))
-        trainer.write = lambda ids: Samples.replay(trainer.model, ids, rollout["responses"], temperature=0.7)
+        trainer.write = Mock(side_effect=lambda ids: Samples.replay(trainer.model, ids, rollout["responses"], (), 0.7))
         trajectory, *rest = roll_out([Prompt(ids, "") for ids in rollout["prompts"]])
         advantages.append(trajectory.advantages)
         return trajectory, *rest
@@ -119,7 +120,7 @@ def test_max_steps_overrides_episodes_and_the_value_model_resumes(trainer_for, t
         value = AutoModelForSequenceClassification.from_pretrained(base_model, num_labels=1)
         options = {"reward_model": counting_reward, "value_model": value}
         settings = {"alpha": 0.5, "kl_coef": 0.05, "max_steps": 3, "total_episodes": 999, "save_steps": 2}
-        return trainer_for(save_strategy="steps", trainer_options=options, **settings)
+        return trainer_for(save_strategy="steps", trainer_options=options, **settings | UNFITTED)
 
     unbroken, resumed = build(), build()
     untrained = resumed.value_model.score.weight.clone()
@@ -169,7 +170,7 @@ def test_named_adapters_give_the_policy_and_its_reference(trainer_for, base_mode
     model.add_adapter("trained", LoraConfig(target_modules=["q_proj"]))
     ids = torch.tensor([[5, 6, 7]])
     expected = model(ids).logits
-    trainer = trainer_for(model=model, lora=False, model_adapter_name="trained", ref_adapter_name="start")
+    trainer = trainer_for(model=model, lora=False, model_adapter_name="trained", ref_adapter_name="start", **UNFITTED)
     trainer.train()
     assert trainer.model.active_adapter == "trained"
     torch.testing.assert_close(trainer.ref_model(ids).logits, expected, atol=1e-4, rtol=1e-4)

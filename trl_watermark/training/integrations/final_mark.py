@@ -8,7 +8,7 @@ from trl_watermark.training import lora, placing
 from trl_watermark.training.marks import KeyedMark
 from trl_watermark.training.processes import on_main
 
-DETECTOR_TEXTS, DETECTOR_UPDATES = 64, 16
+DETECTOR_TEXTS, DETECTOR_UPDATES = 32, 8
 
 
 class FinalMark(KeyedMark):
