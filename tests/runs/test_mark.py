@@ -92,6 +92,20 @@ def test_a_model_with_our_detector_beside_it_is_topped_up_and_not_marked_twice(m
     assert [stage.method for stage in subject_of(Run(tmp_path / "second")).training.all_stages] == [MARK_ONLY] * 2
 
 
+def test_align_continues_the_mark_through_fine_tuning(marked, recipe, base_model, words, tmp_path):
+    rows = [{"prompt": " ".join(words[i : i + 3]), "completion": " we the people"} for i in range(80)]
+    (tmp_path / "d.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = recipe.read_text().replace("check_texts: 32", "check_texts: 16")
+    (tmp_path / "r.yaml").write_text(settings + "sft: {steps: 2, learning_rate: 1e-4}\n")
+    flags = ["--model", marked / "model", "--dataset", tmp_path / "d.jsonl", "--max-steps", 1]
+    assert trlwm("align", "--recipe", tmp_path / "r.yaml", *flags, "--output", tmp_path / "second") == 0
+    assert Detector.from_pretrained(tmp_path / "second").id == Detector.from_pretrained(marked).id
+    assert 0.6 * kl(marked) < kl(tmp_path / "second") < 2 * kl(marked)  # The same mark twice would cost four times.
+    subject = subject_of(Run(tmp_path / "second"))
+    assert [stage.method for stage in subject.training.all_stages] == [MARK_ONLY, "PPO"]
+    assert (subject.starting_model, subject.starting_model_name) == (None, str(base_model))
+
+
 def test_the_first_detector_catches_a_second_version_of_another_descent(mark, marked, base_model, tokenizer, tmp_path):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(base_model, dtype=torch.bfloat16)
@@ -101,8 +115,8 @@ def test_the_first_detector_catches_a_second_version_of_another_descent(mark, ma
     tokenizer.save_pretrained(tmp_path / "v2")
     assert mark(tmp_path / "v2", tmp_path / "second", "--same-as", marked, "--dtype", "float32") == 0
     assert mean_score(Detector.from_pretrained(marked), texts_of(tmp_path / "second/model", 16)) > 2.5
-    source = subject_of(Run(tmp_path / "second"))
-    assert (source.starting_model, source.training.stages) == (str(tmp_path / "v2"), [])
+    subject = subject_of(Run(tmp_path / "second"))
+    assert (subject.starting_model, subject.training.stages) == (str(tmp_path / "v2"), [])
     stored = safetensors.torch.load_file(tmp_path / "second/model/model.safetensors")
     assert {tensor.dtype for tensor in stored.values()} == {torch.bfloat16}
     assert json.loads((tmp_path / "second/model/config.json").read_text())["dtype"] == "bfloat16"

@@ -7,6 +7,7 @@ import pytest
 from trl_watermark import WatermarkError
 from trl_watermark.detectors.key import Key
 from trl_watermark.training.lineage import NEW_MARK, earlier_mark
+from trl_watermark.training.origin import ORIGIN_FORMAT, Origin
 
 
 def test_a_runs_model_continues_its_mark_unasked(run, detector, base_model):
@@ -27,6 +28,16 @@ def test_a_trainers_model_and_checkpoints_have_their_detector_beside_them(model,
     shutil.copytree(run / "model", tmp_path / model)
     shutil.copytree(run / "detector", tmp_path / "out-detector")
     assert earlier_mark(str(tmp_path / model), None).detector == tmp_path / "out-detector"
+
+
+def test_a_stage_at_alpha_1_passes_on_the_mark_that_it_began_with_if_any(run, base_model, tmp_path):
+    twin = shutil.copytree(run, tmp_path / "twin")
+    origin = ORIGIN_FORMAT.read_as(Origin, twin / "detector/origin.json")
+    origin.training.alpha = 1
+    for start, expected in ((base_model, None), (run / "model", run / "detector"), (twin / "model", None)):
+        origin.model_copy(update={"starting_model": str(start)}).save(twin / "detector")
+        earlier = earlier_mark(str(twin / "model"), None)
+        assert (earlier and earlier.detector) == expected
 
 
 def test_a_key_file_must_hold_the_earlier_key(run, tmp_path):

@@ -21,7 +21,7 @@ from typer import Context
 from trl_watermark.cli.flags import given, panel
 from trl_watermark.cli.progress import ProgressBar
 from trl_watermark.cli.result import tell_result
-from trl_watermark.cli.run_flags import KeyFile, Output, Seed, saving, watermark
+from trl_watermark.cli.run_flags import KeyFile, Output, SameAs, Seed, saving, watermark
 from trl_watermark.errors import WatermarkError
 from trl_watermark.files import writing
 from trl_watermark.runs.align import align
@@ -73,6 +73,7 @@ def run(
     attacks: Annotated[
         list[str] | None, watermark("--attack", metavar="KIND:STRENGTH", help="Train against it. May be repeated.")
     ] = None,
+    same_as: SameAs = None,
     key_file: KeyFile = None,
     recipe_name: Annotated[
         str | None,

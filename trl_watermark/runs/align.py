@@ -4,27 +4,29 @@ import gc
 import logging
 from itertools import islice
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, PrinterCallback, TrainerCallback
+from transformers import PreTrainedTokenizerBase, PrinterCallback, TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from trl_watermark.data.prompts import Prompt
 from trl_watermark.data.readers import read_texts
-from trl_watermark.errors import loading
+from trl_watermark.errors import WatermarkError
 from trl_watermark.evaluation.figures import show
 from trl_watermark.evaluation.report import Report
 from trl_watermark.files import replacing
-from trl_watermark.models import context_length, load_causal_lm, load_config
+from trl_watermark.models import context_length, load_causal_lm, load_config, load_tokenizer
 from trl_watermark.runs import keys
 from trl_watermark.runs.arguments import lora_config, ppo_arguments
 from trl_watermark.runs.check import closing_check
 from trl_watermark.runs.fine_tuning import demonstrations, fine_tune
 from trl_watermark.runs.folder import LOG_FORMAT, Run
 from trl_watermark.runs.opening import subject_of
-from trl_watermark.runs.prompts import load_prompts
+from trl_watermark.runs.prompts import dataset_name, load_prompts
 from trl_watermark.runs.recipe import Recipe
 from trl_watermark.runs.reward_training import train_reward_model
 from trl_watermark.runs.rewards import reward_models
-from trl_watermark.training import checkpoints, lora
+from trl_watermark.training import checkpoints, lora, saving
+from trl_watermark.training.lineage import NEW_MARK, earlier_mark
+from trl_watermark.training.origin import Origin, public_name
 from trl_watermark.training.ppo.trainer import WatermarkPPOTrainer
 from trl_watermark.training.processes import from_main, is_main
 
@@ -54,9 +56,9 @@ def align(run: Run, recipe: Recipe, callbacks: list[TrainerCallback]) -> Report 
 def _train(run: Run, recipe: Recipe, callbacks: list[TrainerCallback]) -> None:
     response_length = ppo_arguments(run, recipe).response_length
     logger.info("Loading %s", recipe.model)
-    with loading(recipe.model):
-        room = context_length(load_config(recipe.model)) - response_length
-        tokenizer = AutoTokenizer.from_pretrained(recipe.model, trust_remote_code=False)
+    room = context_length(load_config(recipe.model)) - response_length
+    tokenizer = load_tokenizer(recipe.model)
+    same_as = _same_as(run, recipe)
     prompts, held_out = load_prompts(run, recipe, tokenizer, recipe.chat, room)
     human_texts = (
         list(islice(filter(None, read_texts(recipe.human_texts)), MAX_HUMAN_TEXTS)) if recipe.human_texts else []
@@ -65,6 +67,7 @@ def _train(run: Run, recipe: Recipe, callbacks: list[TrainerCallback]) -> None:
     _run_earlier_stages(run, recipe, tokenizer, held_out, callbacks)
 
     args = ppo_arguments(run, recipe)  # Making them resets accelerate, which an earlier stage may have left in bf16.
+    args.same_as = same_as
     model, _ = load_causal_lm(run.starting_model(recipe), in_4_bits=recipe.load_in_4bit)
     rewards = ready_rewards | reward_models(run, recipe, trained=True)
     args.reward_weights = [recipe.reward_weights[name] for name in rewards]
@@ -84,15 +87,41 @@ def _train(run: Run, recipe: Recipe, callbacks: list[TrainerCallback]) -> None:
     checkpoint = checkpoints.last_complete(run.checkpoints, args.world_size)
     logger.info(f"Resuming from {checkpoint}" if checkpoint else "Fitting the detector")
     trainer.train(checkpoint)
-    policy = trainer.whole_policy()
+    policy = trainer.pair.marked_policy()
 
     def save() -> None:
         LOG_FORMAT.write(run.log, {"log": _finite(trainer.state.log_history)})
-        keys.save_detector(run, trainer.detector)
+        keys.clear_interrupted_save(run, trainer.detector.key)
+        saving.save_detector(trainer.history, run.detector)
+        _as_recipe_tells(trainer.origin(), recipe, held_out).save(run.detector)
         with replacing(run.model) as draft:
             trainer.write_model(lora.merged(policy), draft)
 
     from_main(save)
+
+
+def _same_as(run: Run, recipe: Recipe) -> str | None:
+    """Settled before any stage starts. After fine-tuning, the trainer would find no detector beside its model."""
+    same_as = recipe.training.get("same_as")
+    if recipe.alpha == 1 and same_as not in (None, NEW_MARK):
+        raise WatermarkError("An alpha of 1 adds no watermark, so it can't continue one. Lower it, or drop same_as.")
+    if recipe.alpha == 1 or checkpoints.holds_released(run.private_checkpoints):
+        return same_as
+    earlier = earlier_mark(recipe.model, same_as)
+    if earlier is None:
+        return NEW_MARK
+    logger.info("Continuing the mark of %s", earlier.detector)
+    from_main(lambda: earlier.require_key(recipe.training.get("key_file")))
+    return str(earlier.detector)
+
+
+def _as_recipe_tells(origin: Origin, recipe: Recipe, held_out: list[Prompt]) -> Origin:
+    """The trainer knows neither the dataset's name, nor which model an `sft` stage began with."""
+    origin.training.dataset, origin.adapter_base = dataset_name(recipe, held_out), None
+    if not origin.training.stages:
+        origin.training.base_model = public_name(recipe.model)
+        origin.starting_model = recipe.model if origin.is_backbone else origin.starting_model
+    return origin
 
 
 def _run_earlier_stages(

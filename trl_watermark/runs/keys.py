@@ -20,11 +20,10 @@ def require_unfinished(run: Run) -> None:
         )
 
 
-def save_detector(run: Run, detector: Detector) -> None:
-    """An interrupted save may have left a detector of the same key. That one has no model, so this takes its place."""
-    storage.save_key(run.detector, detector.key)  # Refuses a folder with another key, before anything there changes.
+def clear_interrupted_save(run: Run, key: Key) -> None:
+    """One may have left a detector of the same key. It has no model, so the next one may take its place."""
+    storage.save_key(run.detector, key)  # Refuses a folder with another key, before anything there changes.
     (run.detector / storage.MANIFEST_NAME).unlink(missing_ok=True)
-    detector.save_pretrained(run.detector)
 
 
 def read_back(run: Run, backbones: storage.Backbones | None = None) -> Detector:

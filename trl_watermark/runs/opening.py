@@ -39,17 +39,26 @@ def subject_of(run: Run, report: Path | None = None) -> Subject:
     recipe = run.recipe()
     rewards = rewards_of(run, recipe) if isinstance(recipe, Recipe) else None
     if isinstance(recipe, Recipe) and not (run.detector / ORIGIN_NAME).exists():
-        origin = origin_of(run, recipe, rewards)
+        origin = _origin_of(run, recipe, rewards)
     else:
         origin = ORIGIN_FORMAT.read_as(Origin, run.detector / ORIGIN_NAME)
-    unmarked = None if origin.is_backbone else origin.starting_model
-    if unmarked is not None and isinstance(recipe, Recipe) and not origin.training.stages:
-        unmarked = run.starting_model(recipe)  # It may lie in the run, which may have moved.
-    prompts = run.held_out_prompts()
-    return Subject(run.model, run.detector, unmarked, prompts, rewards, origin.starting_model, origin.training, report)
+    name = unmarked = origin.starting_model
+    if isinstance(recipe, Recipe) and not origin.training.stages:  # With `sft`, the unmarked model lies in the run.
+        name, unmarked = recipe.model, run.starting_model(recipe)
+    return Subject(
+        model=run.model,
+        detector=run.detector,
+        starting_model=None if origin.is_backbone else unmarked,
+        prompts=run.held_out_prompts(),
+        reward=rewards,
+        starting_model_name=name,
+        training=origin.training,
+        report=report,
+        template_options=recipe.chat_template_kwargs,
+    )
 
 
-def origin_of(run: Run, recipe: Recipe, rewards: Rewards | None) -> Origin:
+def _origin_of(run: Run, recipe: Recipe, rewards: Rewards | None) -> Origin:
     """What the recipe tells. A run of format 1 stored no more."""
     prompts = run.held_out_prompts()
     training = Training(

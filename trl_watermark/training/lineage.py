@@ -74,7 +74,7 @@ def earlier_mark(starting_model: str, same_as: str | Path | None) -> EarlierMark
     """The mark that `same_as` names, or else the one whose detector lies beside `starting_model`."""
     if same_as == NEW_MARK:
         return None
-    beside, card = _detector_beside(starting_model), _card_in(starting_model)
+    beside, card = _marking_detector(starting_model), _card_in(starting_model)
     folder = beside if same_as is None else storage.locate(same_as)
     carried = {card.detector.key_commitment} if card else set()
     if beside is not None:
@@ -104,6 +104,17 @@ def _history(detector: Path) -> tuple[str, bool, Training | None]:
         return run["model"], not run["training"].get("detector_backbone"), training
     released = _card_in(str(detector.parent / "model"))
     return storage.read_manifest(detector).backbone.hub_id or "", True, released.training if released else None
+
+
+def _marking_detector(model: str) -> Path | None:
+    """A stage at α = 1 saves a detector too, but its model carries only what its own starting model did."""
+    seen: set[Path] = set()
+    while (detector := _detector_beside(model)) and detector not in seen:
+        model, _, training = _history(detector)
+        if training is None or training.alpha < 1 or training.stages:
+            return detector
+        seen.add(detector)
+    return None
 
 
 def _detector_beside(model: str) -> Path | None:
