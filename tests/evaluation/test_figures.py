@@ -70,9 +70,9 @@ def test_an_average_weighs_tasks_alike():
 
 
 def test_an_accuracys_interval_covers_the_truth_when_few_items_change():
-    lost = np.random.default_rng(0).random((TRIALS, 100)) < 0.025
+    lost = np.random.default_rng(0).random((TRIALS, 100)) < 0.031
     figures = [accuracy_change("", [1] * 100, (1 - row).tolist()) for row in lost]
-    assert sum(figure.low <= -0.025 <= figure.high for figure in figures) >= FEWEST_COVERED
+    assert sum(figure.low <= -0.031 <= figure.high for figure in figures) >= FEWEST_COVERED
 
 
 def test_separation_by_hand():
@@ -106,7 +106,7 @@ def test_texts_that_are_too_short_are_counted():
     assert (marked.fpr, marked.n, marked.value, marked.too_short) == (DEFAULT_FPR, 3, 1 / 3, 2)
     some, _, none, _ = figures = false_positives(FLAGS_ALL, {"some": texts, "none": texts[1:]})
     assert (some.n, some.too_short, none.n, none.too_short, none.value) == (1, 2, 0, 2, None)
-    assert "2 more were too short to judge" in table(figures)
+    assert "2 more too short to judge" in table(figures)
 
 
 def test_false_positives_are_a_problem_only_beyond_chance():

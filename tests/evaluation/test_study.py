@@ -89,6 +89,7 @@ def test_evaluate_reports_resumes_and_fills_the_card(run, base_model, paraphrase
     card = DetectorCard.load(tmp_path / "release/model/detector_card.json")
     checked = named(card.figures, "release check, temperature 1")
     assert [checked[name, 0.01].n for name in ("<b>.txt", "<b>.txt (2)")] == [40, 5]
+    assert ("starting model", 0.001) in named(card.figures, CHAT.replace("evaluation", "release check"))
     lacking = " ".join(card.not_measured)
     assert "tasks" in lacking and not any(word in lacking for word in ("quantised", "fine-tun", "merging", "restored"))
 

@@ -1,6 +1,7 @@
 """Accuracy, fluency and variety, each against a plain calculation."""
 
 import json
+import sys
 from dataclasses import replace
 
 import pytest
@@ -128,3 +129,9 @@ def test_a_bad_item_is_named_with_its_row(fault, named, tmp_path):
     item = {"context": "the", "choices": ["a", "b"], "answer": 0}
     with pytest.raises(WatermarkError, match=rf"items.jsonl:2.*{named}"):
         load_tasks([saved(tmp_path / "items.jsonl", [item, item | fault])])
+
+
+def test_tasks_without_the_extra_say_how_to_get_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "lm_eval", None)
+    with pytest.raises(WatermarkError, match="pip install"):
+        load_tasks(["piqa"])

@@ -83,7 +83,7 @@ def test_texts_that_couldnt_be_judged_are_on_the_card(card, tmp_path):
     essays = caught("essays", 0, 40, metric="false_positives", too_short=7)
     _, page = pages(claimed(card, unreached, essays), tmp_path)
     assert "| first 192 tokens | 0 | no text this long |" in page
-    assert "| essays | 40 (7 more were too short to judge) |" in page
+    assert "| essays | 40 (7 more too short to judge) |" in page
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from transformers import PreTrainedTokenizerBase
 
+from trl_watermark.data.prompts import Prompt
 from trl_watermark.detectors.base import DEFAULT_FPR, MIN_SCORED_TOKENS, Asked, Evidence
 from trl_watermark.evaluation.figures import Figure, Metric, rate
 from trl_watermark.evaluation.quality import encode
@@ -27,6 +28,11 @@ class Scorer(Protocol):
     def evidence(self, texts: Sequence[str]) -> list[Evidence]: ...
 
     def evidence_given(self, texts: Sequence[str], prompts: Sequence[Asked]) -> list[Evidence]: ...
+
+
+def prompt_settings(scorer: Scorer, prompts: Sequence[Prompt]) -> list[list[Asked] | None]:
+    """What to pass as `prompts` below, for each way in which this scorer can be asked."""
+    return [None, [prompt.content for prompt in prompts]] if scorer.reads_prompts else [None]
 
 
 def rates(metric: Metric, name: str, evidence: Sequence[Evidence], smallest_p_value: float = 0.0) -> list[Figure]:

@@ -152,7 +152,7 @@ def remark(figure: Figure) -> str:
     """What became of the texts that were too short. Empty if there were none."""
     if not figure.too_short or figure.value is None:
         return ""
-    fate = "more were too short to judge" if figure.metric == "false_positives" else "too short, counted as missed"
+    fate = "more too short to judge" if figure.metric == "false_positives" else "too short, counted as missed"
     return f"{figure.too_short} {fate}"
 
 

@@ -12,7 +12,13 @@ from trl_watermark.data.corpus import corpus_passages
 from trl_watermark.data.prompts import Prompt, built_in_prompts
 from trl_watermark.detectors.base import Detector
 from trl_watermark.errors import WatermarkError
-from trl_watermark.evaluation.detection import WHOLE_RESPONSES, detection, detection_of_openings, false_positives
+from trl_watermark.evaluation.detection import (
+    WHOLE_RESPONSES,
+    detection,
+    detection_of_openings,
+    false_positives,
+    prompt_settings,
+)
 from trl_watermark.evaluation.figures import NOT_NEGATIVE, Figure, mean
 from trl_watermark.evaluation.names import HUMAN, STARTING_MODEL
 from trl_watermark.evaluation.quality import KL, Reward, kl_by_text, reward_change, text_changes
@@ -70,17 +76,21 @@ def basic_figures(
 ) -> list[Figure]:
     """Detection at the default threshold first, then false positives, and what the model paid."""
     before, after = comparison.starting_texts, comparison.texts
-    figures = detection(detector, after)
-    if detector.reads_prompts:
-        asked = [prompt.content for prompt in comparison.prompts]
-        figures += detection(detector, after, asked) + false_positives(detector, {STARTING_MODEL: before}, asked)
-    figures += false_positives(
-        detector, {STARTING_MODEL: before, HUMAN: human_texts(len(after), comparison.num_tokens)}
-    )
+    figures = verdicts(comparison, detector)
+    figures += false_positives(detector, {HUMAN: human_texts(len(after), comparison.num_tokens)})
     figures += [comparison.rare_words, mean(KL, comparison.kl, NOT_NEGATIVE)]
     if reward is not None:
         figures.append(reward_change(reward, comparison.prompts, before, after))
     return figures + text_changes(before, after, tokenizer)
+
+
+def verdicts(comparison: Comparison, detector: Detector) -> list[Figure]:
+    """On both models' whole responses: without their prompts, and then with them if the detector reads prompts."""
+    figures = []
+    for asked in prompt_settings(detector, comparison.prompts):
+        figures += detection(detector, comparison.texts, asked)
+        figures += false_positives(detector, {STARTING_MODEL: comparison.starting_texts}, asked)
+    return sorted(figures, key=lambda figure: figure.metric != "detection")
 
 
 def detection_by_length(comparison: Comparison, detector: Detector, tokenizer: PreTrainedTokenizerBase) -> list[Figure]:

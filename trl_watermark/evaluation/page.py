@@ -69,6 +69,7 @@ def write_page(study: Study, report: Report, results: Sequence[Result], path: Pa
 
 
 def _plot(results: Sequence[Result], draw: Callable[..., None], xlabel: str, ylabel: str, **options: Any) -> str:
+    """A PNG in base64, or nothing if there is nothing to draw."""
     canvas = Canvas(figsize=(5.2, 3.6), dpi=130, layout="constrained")
     axes = canvas.subplots()
     for index, result in enumerate(results):
@@ -76,8 +77,9 @@ def _plot(results: Sequence[Result], draw: Callable[..., None], xlabel: str, yla
     axes.set(xlabel=xlabel, ylabel=ylabel, ylim=(0, 1.03), **options)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(frameon=False, fontsize="small")
+    if not axes.get_legend_handles_labels()[0]:
+        return ""
+    axes.legend(frameon=False, fontsize="small")
     image = io.BytesIO()
     canvas.savefig(image, format="png")
     return base64.b64encode(image.getvalue()).decode()

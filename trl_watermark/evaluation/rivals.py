@@ -43,7 +43,7 @@ class Rivals:
                 [ids, bench.num_tokens],
                 lambda: best_gaussmark_layer(self._unmarked(), ids, bench.num_tokens, self.seed),
             )
-            return self._tuned("GaussMark", GaussMark(*made_of, layer), f"noise in {layer}, relative to its spread, of")
+            return self._tuned("GaussMark", GaussMark(*made_of, layer), f"noise in {layer} with a relative spread of")
         makers: dict[str, tuple[str, Callable[..., SynthID | ExponentialMinimum | InverseTransform]]] = {
             "synthid": ("SynthID-Text", SynthID),
             "exp": ("EXP", ExponentialMinimum),

@@ -129,7 +129,7 @@ class Study:
     ) -> list[Figure]:
         """Detection of the answers `after`, and their quality against the starting model's, which may be fewer."""
         scorer, figures = method.scorer, []
-        for asked in (None, [prompt.content for prompt in prompts])[: 1 + scorer.reads_prompts]:
+        for asked in detection.prompt_settings(scorer, prompts):
             figures += detection.detection(scorer, after, asked)
             figures += detection.detection_of_openings(scorer, after, self.tokenizer, self.suite.lengths, asked)
             figures += detection.false_positives(scorer, {STARTING_MODEL: before}, asked and asked[: len(before)])

@@ -41,7 +41,7 @@ class Item(BaseModel):
 def load_tasks(sources: Sequence[str]) -> dict[str, Task]:
     """Each source is a name that lm-eval knows, a YAML file of its kind, or a file of `Item`s."""
     if sources and find_spec("lm_eval") is None:
-        raise WatermarkError("Tasks need lm-eval. Install it with `pip install 'trl-watermark[tasks]'`.")
+        raise WatermarkError("Tasks need lm-eval. Install it with `pip install lm-eval`, or the `tasks` extra.")
     tasks: dict[str, Task] = {}
     for source in dict.fromkeys(sources):
         path = Path(source)

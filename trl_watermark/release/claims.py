@@ -11,9 +11,10 @@ from trl_watermark.attacks.text import Editor, TextAttack
 from trl_watermark.detectors.base import Detector
 from trl_watermark.errors import WatermarkError
 from trl_watermark.evaluation import measure
-from trl_watermark.evaluation.detection import detection, false_positives, rates
+from trl_watermark.evaluation.detection import false_positives, rates
 from trl_watermark.evaluation.figures import Figure, Topic, tagged
 from trl_watermark.evaluation.names import OTHER_MODEL, STARTING_MODEL, model_name
+from trl_watermark.evaluation.quality import text_changes
 from trl_watermark.evaluation.report import Report, weight_hashes
 from trl_watermark.evaluation.subject import Subject
 from trl_watermark.evaluation.writer import CHAT, PLAIN, Sampling, Writer
@@ -62,11 +63,11 @@ def release_check(
         figures[PLAIN] += _robustness(comparison, detector) + _other_model(other_model, comparison, detector)
         figures[PLAIN] += false_positives(detector, negatives)
 
-        answers = Writer(model, tokenizer).texts([prompt.ids for prompt in prompts], num_tokens, CHAT)
-        figures[CHAT] = detection(detector, answers)
-        figures[CHAT] += measure.detection_by_length(replace(comparison, texts=answers), detector, tokenizer)
-        if detector.reads_prompts:
-            figures[CHAT] += detection(detector, answers, [prompt.content for prompt in prompts])
+        ids = [prompt.ids for prompt in prompts]
+        before, after = (Writer(each, tokenizer).texts(ids, num_tokens, CHAT) for each in (starting, model))
+        chat = replace(comparison, texts=after, starting_texts=before)
+        figures[CHAT] = measure.verdicts(chat, detector) + measure.detection_by_length(chat, detector, tokenizer)
+        figures[CHAT] += text_changes(before, after, tokenizer)
 
     def name(sampling: Sampling) -> str:
         return f"release check, {sampling}"

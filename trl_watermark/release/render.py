@@ -104,7 +104,7 @@ def _metadata(card: DetectorCard, licence: dict[str, str]) -> ModelCardData:
 
 
 def _plot(card: DetectorCard, path: Path) -> None:
-    canvas = Canvas(figsize=(10, 3.4), dpi=110, layout="constrained")
+    canvas = Canvas(figsize=(10, 3.9), dpi=110, layout="constrained")
     by_length, by_source = canvas.subplots(1, 2)
     figures = [figure for figure in card.figures if figure.value is not None]
     fpr = min((figure.fpr for figure in figures if figure.fpr), default=card.thresholds.default_fpr)
@@ -116,7 +116,7 @@ def _plot(card: DetectorCard, path: Path) -> None:
     by_length.set(title=f"This model's texts detected at p ≤ {fpr}", xlabel="Tokens", ylim=(0, 1.02))
     by_length.yaxis.set_major_formatter(PercentFormatter(1))
     if by_length.lines:
-        for text in by_length.legend(loc="lower right", frameon=False, fontsize="small").get_texts():
+        for text in canvas.legend(loc="outside lower left", frameon=False, fontsize="small", ncols=2).get_texts():
             text.set_parse_math(False)
 
     rows = [f for f in figures if f.metric == "false_positives" and f.fpr == PLOTTED_FPR]
