@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 import shutil
 from functools import wraps
@@ -52,6 +53,11 @@ def test_python_snippets_run(index, run, base_model, reward_model, tmp_path, mon
     code = blocks("python")[index].replace("HuggingFaceTB/SmolLM2-135M", str(base_model))
     code = code.replace("distilbert/distilbert-base-uncased-finetuned-sst-2-english", str(reward_model))
     exec(code.replace("max_steps=40", "max_steps=1, use_cpu=True, bf16=False"), {})
+
+
+def test_the_reference_is_that_of_the_code():
+    page = runpy.run_path(str(ROOT / "docs/build_reference.py"))["page"]()
+    assert (ROOT / "docs/reference.md").read_text(encoding="utf-8") == page, "Run `python docs/build_reference.py`."
 
 
 def test_reward_definitions_are_valid():

@@ -46,7 +46,7 @@ def run(
     ] = None,
     dataset: Annotated[
         str | None,
-        training(metavar="ID|FILE", help="Prompts (openings of sentences from State of the Union addresses)."),
+        training(metavar="ID|FILE", help="Prompts (built-in ones)."),
     ] = None,
     reward_model: Annotated[
         str | None, training(metavar="ID|NAME", help="Hub id, folder, YAML file or shipped name (sentiment).")

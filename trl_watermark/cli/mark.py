@@ -48,7 +48,7 @@ def run(
     key_file: KeyFile = None,
     output: Output = Path("run"),
     recipe_file: Annotated[str | None, saving("--recipe", metavar="FILE", help="A YAML file of settings.")] = None,
-    check_texts: Annotated[int | None, saving(metavar="N", min=16, help="Texts in the closing check (128).")] = None,
+    check_texts: Annotated[int | None, saving(metavar="N", min=16, help="Texts in the closing check (48).")] = None,
     check_tokens: Annotated[int | None, saving(metavar="N", min=1, help="Most tokens in each of them (128).")] = None,
     device: Annotated[str | None, saving(metavar="NAME", help="Such as cpu, or auto for all GPUs (one GPU).")] = None,
     dtype: Annotated[

@@ -99,7 +99,7 @@ def run(
         contact=contact,
         licence=licence,
         readme=readme,
-        num_texts=texts or (recipe.check_texts if recipe else CardOptions.num_texts),
+        num_texts=texts or (recipe.check_texts if recipe else None) or CardOptions.num_texts,
         num_tokens=tokens or (recipe.check_tokens if recipe else CardOptions.num_tokens),
         other_model=other_model or DEFAULT_OTHER_MODEL,
         negatives={name: list(read_texts(file)) for name, file in source_names(negatives or []).items()},

@@ -11,6 +11,7 @@ from trl_watermark.evaluation.measure import Reward, basic_figures, compare, det
 from trl_watermark.evaluation.report import Report, weight_hashes
 from trl_watermark.evaluation.writer import CHAT, PLAIN, Writer
 from trl_watermark.runs.folder import Run
+from trl_watermark.runs.recipe import QUICK_CHECK_TEXTS
 
 logger = logging.getLogger(__name__)
 
@@ -25,9 +26,9 @@ def closing_check(
 ) -> Report:
     """Measure the model and the detector, both as read back from the run's files, on its held-out prompts."""
     recipe = run.recipe()
-    logger.info("Measuring on %d held-out prompts", recipe.check_texts)
-    size = (recipe.check_texts, recipe.check_tokens)
-    comparison = compare(saved_model, unmarked_model, tokenizer, run.held_out_prompts(), *size)
+    num_texts = recipe.check_texts or QUICK_CHECK_TEXTS
+    logger.info("Measuring on %d held-out prompts", num_texts)
+    comparison = compare(saved_model, unmarked_model, tokenizer, run.held_out_prompts(), num_texts, recipe.check_tokens)
     figures = {PLAIN: basic_figures(comparison, detector, tokenizer, reward)}
     figures[PLAIN] += detection_by_length(comparison, detector, tokenizer)
     prompts, num_tokens = comparison.prompts, comparison.num_tokens

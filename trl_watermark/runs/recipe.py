@@ -11,6 +11,9 @@ from trl_watermark.runs.yaml_files import read_yaml, shipped
 from trl_watermark.settings import Count, CountOrZero, Number, Positive, Settings, Share, Whole, validated
 
 PATH_SETTINGS = ("model", "dataset", "human_texts", "detector_backbone", "same_as")
+QUICK_CHECK_TEXTS = 48  # More would take longer than `trlwm mark` takes to fit.
+
+CheckTexts = Annotated[Whole, Field(ge=16)]
 
 
 class TrainerSettings(Settings):
@@ -64,14 +67,16 @@ class RunSettings(Settings):
     chat_template_kwargs: dict[str, JsonValue] = Field(
         {}, description="For the chat template, such as `{enable_thinking: false}` or `tools`. A row's own come first."
     )
-    check_texts: Annotated[Whole, Field(ge=16)] = Field(128, description="Texts in the closing check.")
-    check_tokens: Count = Field(128, description="Most tokens in each of them.")
+    check_tokens: Count = Field(128, description="Most tokens in each text of the closing check.")
 
 
 class MarkRecipe(RunSettings):
     """What `trlwm mark` marks, and how."""
 
     command: Literal["mark"] = "mark"
+    check_texts: CheckTexts | None = Field(
+        None, description=f"Texts in the closing check and the release check. By default {QUICK_CHECK_TEXTS} and 128."
+    )
     chat: bool | None = Field(
         None, description="Put plain prompts through the chat template, as a user's turn. By default, if there is one."
     )
@@ -106,6 +111,7 @@ class Recipe(RunSettings):
     """What `trlwm align` trains, and on what. Any other key in a recipe file is a `WatermarkPPOConfig` field."""
 
     command: Literal["align"] = "align"
+    check_texts: CheckTexts = Field(description="Texts in the closing check and the release check.")
     chat: bool = Field(False, description="Put plain prompts through the chat template, as a user's turn.")
     human_texts: str | None = Field(
         None, description="A file or dataset of human text: a classifier's negatives, and the words that attacks add."
