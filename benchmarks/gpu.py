@@ -28,7 +28,7 @@ from trl_watermark.generation.sampler import Samples, sample
 from trl_watermark.models import default_device, has_fast_bf16, load_causal_lm, mean_kl
 
 ANSWERS, ANSWER_TOKENS = 32, 100
-# Besides the timed shape, at a tiny size. Some can't be replayed, and must give way.
+# Besides the timed shape, at a tiny size.
 ARCHITECTURES = ("llama", "qwen3", "gpt2", "gpt_neox", "phi3", "gemma2", "mixtral")
 
 Lines = Iterator[tuple[str, bool | None]]  # What was found, and whether it passes. None for a mere measurement.

@@ -9,7 +9,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedModel, StaticCache
+from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedModel, StaticLayer
+from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from trl_watermark.generation.lower_blocks import LowerBlocks
 from trl_watermark.generation.prompt_reading import read_prompts
@@ -80,14 +81,16 @@ class StaticDecoder(Decoder):
 
     @staticmethod
     def suits(model: PreTrainedModel) -> bool:
-        """Sliding-window and recurrent layers count their steps in Python, which a replay doesn't run."""
+        """Recurrent and other special layers keep state in Python, which a replay doesn't run."""
         is_whole = len({weight.device for weight in model.parameters()}) == 1 and not is_quantized(model)
-        return is_whole and all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
+        kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
+        return is_whole and kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
 
     def start(self, ids: Tensor, mask: Tensor, max_new_tokens: int) -> Tensor:
         # Rounded up, because attention kernels are planned once for each length that they meet.
         length = -(-(ids.shape[1] + max_new_tokens) // CACHE_GROWTH) * CACHE_GROWTH
-        self.cache = StaticCache(config=self.model.config, max_cache_len=length)
+        # A sliding layer's own cache counts its steps in Python. It gets a whole one, and its mask does the sliding.
+        self.cache = Cache(layers=[StaticLayer(length) for _ in DynamicCache(config=self.model.config).layers])
         self.mask = pad(mask, (0, length - ids.shape[1]), value=True)  # Causality hides the unwritten part.
         self.position_ids = mask.sum(1, keepdim=True) - 1
         self._replay = Replay(self._advance)
@@ -149,7 +152,8 @@ def _attention_with_full_masks(model: PreTrainedModel) -> Iterator[None]:
     """Flash attention takes the newest token to be the cache's last, and so would attend to the unwritten part."""
     chosen = model.config._attn_implementation
     if chosen not in ("sdpa", "eager"):
-        model.config._attn_implementation = "sdpa" if model._supports_sdpa else "eager"
+        is_capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+        model.config._attn_implementation = "sdpa" if model._supports_sdpa and not is_capped else "eager"
     try:
         yield
     finally:

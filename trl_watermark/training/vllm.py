@@ -50,7 +50,8 @@ class Engine:
 def send_whole_weights(generation: VLLMGeneration) -> None:
     """Have TRL send a server merged weights, where it would send the adapter alone.
 
-    vLLM gives all of an adapter's layers one scale and a limited rank, and a mark's extra ranks fit neither.
+    While PPO runs, the mark lies in the weights under the adapter. And vLLM gives all of an adapter's layers one
+    scale and a limited rank, which the extra ranks of an earlier stage's mark don't fit.
     """
     if generation.lora_sync:
         generation.lora_sync = False
@@ -78,7 +79,7 @@ def _settings(args: WatermarkPPOConfig, stop_ids: Sequence[int]) -> dict[str, An
 
 @contextmanager
 def _ranks_hidden(policy: Any) -> Iterator[None]:
-    """TRL refuses a server whose highest rank is below the mark's, though that server will get no adapter."""
+    """TRL refuses a server whose highest rank is below some layer's, though that server will get no adapter."""
     configs = getattr(policy, "peft_config", {})
     widened = {name: config for name, config in configs.items() if getattr(config, "rank_pattern", None)}
     configs.update({name: replace(config, rank_pattern={}) for name, config in widened.items()})

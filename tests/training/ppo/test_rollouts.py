@@ -166,12 +166,12 @@ def test_an_engine_takes_a_length_gets_the_marked_weights_and_sleeps_between_rol
     assert_on_policy(trainer)
 
 
-def test_a_server_for_adapters_gets_whole_weights_whatever_the_marks_rank(trainer_for, vllm):
-    trainer = trainer_for(use_vllm=True, vllm_settings={"mode": "server"}, **MOVING)
+def test_a_server_for_adapters_gets_whole_weights_whatever_the_ranks(trainer_for, vllm):
+    adapter = {"peft_config": LoraConfig(r=8, target_modules="all-linear", rank_pattern={"down_proj": 24})}
+    trainer = trainer_for(trainer_options=adapter, use_vllm=True, vllm_settings={"mode": "server"}, **MOVING)
     trainer.train()
     way = trainer.write.ways[0]
     assert (way.name, way.engine.generation.vllm_client.num_loads) == ("vLLM", 2) and way.drift < 1e-6
-    assert max(trainer.model.active_peft_config.rank_pattern.values()) > 8
 
 
 def test_an_engine_that_misses_the_mark_gives_way(trainer_for, vllm, monkeypatch):

@@ -53,7 +53,7 @@ class Writer:
         model = lora.unwrapped(policy.policy)
         can_replay = StaticDecoder.suits(model)
         if args.compile_rollouts and not can_replay:
-            raise WatermarkError("compile_rollouts needs an unquantised model whose layers all attend to everything.")
+            raise WatermarkError("compile_rollouts needs an unquantised model on one device, without recurrent layers.")
         replays = can_replay and args.device.type == "cuda" if args.compile_rollouts is None else args.compile_rollouts
 
         self.ways: list[Way] = []
