@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trl_watermark.generation.decoders import StaticDecoder, trial_drift
+from trl_watermark.generation.sampler import sample
 
 aten = torch.ops.aten
 WAITS_FOR_THE_HOST = {aten._local_scalar_dense.default, aten.nonzero.default, aten.lift_fresh.default}
@@ -48,3 +49,5 @@ def test_a_recorded_step_stays_right_without_its_python(family, monkeypatch):
     drift = trial_drift(StaticDecoder(model))
     assert not WAITS_FOR_THE_HOST & {operation for operation, *_ in tapes[0].calls}
     assert drift < 1e-6
+    samples = sample(StaticDecoder(model), [list(range(1, 30)), [5, 6]], 8, [])  # Past the sliding windows.
+    assert torch.allclose(samples.hidden, samples.states_in(model), atol=1e-4)

@@ -9,11 +9,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from trl_watermark.errors import WatermarkError
 from trl_watermark.generation.decoders import Decoder, fastest_decoder
-from trl_watermark.generation.drawing import draw, nucleus
+from trl_watermark.generation.drawing import Choice, in_cache_sized_pieces
 from trl_watermark.generation.lower_blocks import LowerStates
-from trl_watermark.models import last_hidden_states, logprobs_of, pad, rows_per_pass, stop_token_ids, token_logprobs
+from trl_watermark.models import last_hidden_states, logits_of, pad, rows_per_pass, stop_token_ids, token_logprobs
 
 GPU_STEPS_BETWEEN_COUNTS = 8  # Counting the unfinished rows waits for the GPU, which then waits for the next step.
 
@@ -116,13 +115,11 @@ def sample(
     Temperature comes first, then `top_p`, then `processor`, as with a watermark in `transformers`. Temperature 0 takes
     the likeliest token: it ignores `top_p`, and `processor` and the result get log-probabilities at temperature 1.
     """
-    if not (0 <= temperature < torch.inf and 0 < top_p <= 1):
-        raise WatermarkError(f"Need a temperature of 0 or more and a top_p in (0, 1], not {temperature} and {top_p}.")
-    is_greedy = temperature == 0
     decoder = model if isinstance(model, Decoder) else fastest_decoder(model)
     device = decoder.model.device
     prompt_ids, prompt_mask = pad(prompts, device, side="left")
     stops = torch.tensor(stop_ids, dtype=torch.long, device=device)
+    choice = Choice(temperature, top_p, banned=None if may_stop else stops)
     state = decoder.start(prompt_ids, prompt_mask, max_new_tokens)
 
     shape = (len(prompts), max_new_tokens)
@@ -132,16 +129,16 @@ def sample(
     lower = LowerStates.after_prompts(decoder.lower, decoder.lower_output, max_new_tokens) if decoder.lower else None
     rows = torch.arange(len(prompts), device=device)  # Those still in the decoder's batch.
     for step in range(max_new_tokens):
-        logprobs = logprobs_of(decoder.model, state, 1.0 if is_greedy else temperature)
-        if not may_stop:
-            logprobs = logprobs.index_fill(1, stops, -torch.inf).log_softmax(-1)
-        if top_p < 1 and not is_greedy:
-            logprobs = nucleus(logprobs, top_p)
-        if processor is not None:
-            logprobs = processor(torch.cat([prompt_ids, ids[:, :step]], 1), logprobs)
-        tokens = logprobs.argmax(-1, keepdim=True) if is_greedy else draw(logprobs)
+        logits = logits_of(decoder.model, state)
+        if processor is None:
+            picked = [choice.pick(choice.logprobs(piece)) for piece in in_cache_sized_pieces(logits)]
+            tokens, logprobs = (torch.cat(column) for column in zip(*picked, strict=True))
+        else:
+            tokens, logprobs = choice.pick(
+                processor(torch.cat([prompt_ids, ids[:, :step]], 1), choice.logprobs(logits))
+            )
         ids[rows, step], mask[rows, step] = tokens[:, 0], ~stopped[rows]
-        chosen[rows, step], hidden[rows, step] = logprobs.gather(1, tokens)[:, 0], state
+        chosen[rows, step], hidden[rows, step] = logprobs[:, 0], state
         stopped[rows] |= torch.isin(tokens[:, 0], stops)
         steps_left = max_new_tokens - step - 1
         if steps_left and (device.type == "cpu" or step % GPU_STEPS_BETWEEN_COUNTS == 0):
