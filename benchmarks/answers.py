@@ -1,0 +1,161 @@
+"""A marked chat model beside its starting model: what the mark catches, and what it costs.
+
+Each study keeps its work in --cache, so that they can run apart, and texts can be scored again.
+"""
+
+import argparse
+import json
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from transformers import set_seed
+
+from trl_watermark import Detector
+from trl_watermark.attacks.parts import RestoreAttack
+from trl_watermark.data.readers import read_rows
+from trl_watermark.detectors.text.reader import turn_ids
+from trl_watermark.evaluation import quality
+from trl_watermark.evaluation.detection import detection_of_openings
+from trl_watermark.evaluation.figures import SHARE, change, table
+from trl_watermark.evaluation.tasks import load_tasks, task_changes, task_outcomes
+from trl_watermark.evaluation.writer import CHAT, GREEDY, Writer
+from trl_watermark.models import load_causal_lm
+
+FIRST_TEST_ROW, FIRST_TEST_ITEM = 2850, 300  # The mark's settings were chosen on the rows and items before these.
+OTHER_KINDS = {
+    "stories": [
+        f"Write a short story about {s}." for s in ("a lighthouse", "a lost dog", "two rivals", "a night train")
+    ],
+    "code": [f"Write a Python class for {s}." for s in ("a queue", "a bank account", "a matrix", "a to-do list")],
+    "French": [f"Explique en français {s}." for s in ("la pluie", "le pain", "la démocratie", "les volcans")],
+}
+
+
+class Study:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        rows = [row.fields for row in read_rows(str(args.questions))]
+        seen = {row["prompt"] for row in rows[:FIRST_TEST_ROW]}
+        # A short question that a person answered at length.
+        is_open = (r["prompt"] for r in rows if len(r["prompt"]) < 160 and len(r["completion"]) > 600)
+        self.questions = [question for question in dict.fromkeys(is_open) if question not in seen]
+
+    @cached_property
+    def marked(self) -> Writer:
+        return Writer(*load_causal_lm(self.args.run / "model"))
+
+    @cached_property
+    def detector(self) -> Detector:
+        return Detector.from_pretrained(self.args.run, dtype=None)
+
+    @cached_property
+    def unmarked(self) -> Writer:
+        return Writer(*load_causal_lm(self.args.starting_model))
+
+    def cached(self, name: str, compute: Callable[[], Any]) -> Any:
+        path = self.args.cache / f"{name}.json"
+        if not path.exists():
+            set_seed(sum(name.encode()))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(compute()))
+        return json.loads(path.read_text())
+
+    def answers(self, side: str) -> tuple[list[str], list[str]]:
+        """Two to each question: all the first ones, then all the second."""
+        questions = self.questions[: self.args.count if side == "marked" else self.args.compared] * 2
+        return questions, self.cached(f"answers-{side}", lambda: write(getattr(self, side), questions, 204))
+
+    def scores(self, name: str, texts: list[str]) -> None:
+        found, tokenizer = self.detector.detect(texts), self.detector.tokenizer
+        print(
+            f"{name}: score {fmean(r.score for r in found):.2f}, {sum(r.is_watermarked for r in found)} detected",
+            end="",
+        )
+        print(f" of {len(texts)}, {fmean(map(len, quality.encode(texts, tokenizer))):.0f} tokens each", flush=True)
+
+
+def write(writer: Writer, questions: list[str], num_tokens: int, sampling=CHAT) -> list[str]:
+    ids = [turn_ids([{"role": "user", "content": question}], writer.tokenizer) for question in questions]
+    return writer.texts(ids, num_tokens, sampling)
+
+
+def unmarked(study: Study) -> None:
+    """The starting model's share of the work, which needs no run."""
+    study.answers("unmarked")
+    outcomes(study, "unmarked")
+
+
+def detection(study: Study) -> None:
+    (questions, texts), detector = study.answers("marked"), study.detector
+    for prompts, lengths in ((None, [50, 100, 200]), (questions, [100])):
+        print(table(detection_of_openings(detector, texts, detector.tokenizer, lengths, prompts)), flush=True)
+
+
+def text(study: Study) -> None:
+    count, judge, sides = study.args.compared, Writer(*load_causal_lm(study.args.judge)), []
+    turns = [[{"role": "user", "content": question}] for question in study.questions[:count]]
+    for side in ("unmarked", "marked"):
+        texts = study.answers(side)[1]
+        first, second = texts[:count], texts[len(texts) // 2 :][:count]
+        judged = study.cached(f"judged-{side}", lambda first=first: quality.log_perplexities(judge, turns, first))
+        sides.append((first + second, quality.variety(first, second, judge.tokenizer), judged))
+    texts, varieties, judged = zip(*sides, strict=True)
+    changes = [change(quality.VARIETY, *varieties, SHARE), change(quality.JUDGED, *judged)]
+    print(table(changes + quality.text_changes(*texts, judge.tokenizer)))
+
+
+def outcomes(study: Study, side: str) -> dict[str, list[float]]:
+    tasks, items = load_tasks([str(study.args.tasks)]), slice(FIRST_TEST_ITEM, FIRST_TEST_ITEM + study.args.items)
+    return study.cached(f"tasks-{side}", lambda: task_outcomes(getattr(study, side), tasks, items))
+
+
+def accuracy(study: Study) -> None:
+    after = outcomes(study, "marked")
+    print(table(task_changes(outcomes(study, "unmarked"), after)))
+
+
+def other_uses(study: Study) -> None:
+    study.scores("greedy", study.cached("greedy", lambda: write(study.marked, study.questions[:32], 100, GREEDY)))
+    questions = [question for kind in OTHER_KINDS.values() for question in kind * 4]
+    texts = study.cached("other-kinds", lambda: write(study.marked, questions, 100))
+    for index, kind in enumerate(OTHER_KINDS):
+        study.scores(kind, texts[16 * index : 16 * (index + 1)])
+
+
+def restored(study: Study) -> None:
+    for part in ("last-1", "down_proj"):
+        model = RestoreAttack(part).apply(study.marked.model, study.detector.backbone)
+        writer = Writer(model, study.marked.tokenizer)
+        study.scores(
+            part, study.cached(f"restored-{part}", lambda writer=writer: write(writer, study.questions[:32], 100))
+        )
+    tokenizer = study.detector.tokenizer
+    study.scores(
+        "none", [tokenizer.decode(ids[:100]) for ids in quality.encode(study.answers("marked")[1][:32], tokenizer)]
+    )
+
+
+def main() -> None:
+    studies = {study.__name__: study for study in (unmarked, detection, text, accuracy, other_uses, restored)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("studies", nargs="+", choices=studies)
+    parser.add_argument("--questions", type=Path, required=True, help="Dolly's rows, with 'prompt' and 'completion'")
+    parser.add_argument("--tasks", type=Path, required=True, help="items, as `trlwm evaluate --task` takes them")
+    parser.add_argument("--cache", type=Path, required=True)
+    parser.add_argument("--starting-model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--judge", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--count", type=int, default=150, help="questions for the marked model")
+    parser.add_argument("--compared", type=int, default=64, help="of those, for the starting model too")
+    parser.add_argument("--items", type=int, default=400, help="of each task")
+    args = parser.parse_args()
+    study = Study(args)
+    for name in args.studies:
+        studies[name](study)
+
+
+if __name__ == "__main__":
+    main()
