@@ -31,8 +31,8 @@ def main():
     args = parser.parse_args()
     tokenizer, llama, failed = word_tokenizer(common_words()), {}, False
     print("| Family | Route | Score | Unmarked | KL | Against Llama |\n| --- | --- | --- | --- | --- | --- |")
-    for family in dict.fromkeys(["Llama", *(args.families or FAMILIES)]):
-        for route in args.route or ROUTES:
+    for route in args.route or ROUTES:
+        for family in dict.fromkeys(["Llama", *(args.families or FAMILIES)]):
             try:
                 found = list(outcomes(family, route, tokenizer, args))
             except Exception:

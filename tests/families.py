@@ -140,12 +140,17 @@ def _randomise(model, width):
     if output.bias is not None:
         output.bias.normal_(std=0.3)
     ids = torch.randint(VOCABULARY, (4, 32))
+    inputs.weight /= inputs(ids).std()
     is_tied = output.weight is inputs.weight
     if is_tied:  # Trained models turn the last state away from the token that was read. Random signs do that too.
-        norm = model.get_decoder().norm
-        gain = norm(torch.ones(width).where(torch.arange(width) % 2 == 0, -1)).abs()
-        norm.weight -= 2 * gain * (torch.rand(width) < 0.5)
-    else:
-        inputs.weight /= inputs(ids).std()
+        _scale_final_gain(model, torch.randn(width).sign())
     for _ in range(3):
-        output.weight /= model(input_ids=ids).logits.std()
+        factor = 1 / model(input_ids=ids).logits.std()
+        _scale_final_gain(model, factor) if is_tied else output.weight.mul_(factor)
+
+
+def _scale_final_gain(model, factor):
+    """Some families store the gain less one, so it is read from the norm's output."""
+    norm = model.get_decoder().norm
+    signs = torch.tensor([1.0, -1.0]).repeat(len(norm.weight) // 2)
+    norm.weight += (factor - 1) * norm(signs) * signs
