@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from tiny import trlwm
+from tiny import MARKED, trlwm
 
 from trl_watermark import Detector
 
@@ -41,7 +41,7 @@ def test_two_processes_share_one_detector_and_resume_exactly(launched, case):
     first, second = (json.loads((launched / f"{case}-{rank}.json").read_text()) for rank in range(2))
     assert first == second
     assert first["resumed"] == first["unbroken"]
-    assert first["score"] > 2.5
+    assert first["score"] > MARKED
     assert first["wrapper"].startswith(CASES[case])
     assert Detector.from_pretrained(launched / case).id == first["resumed"][0]
 
