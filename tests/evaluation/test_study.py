@@ -41,7 +41,7 @@ def named(figures, sample):
     return {(figure.name, figure.fpr): figure for figure in figures if figure.sample == sample}
 
 
-def test_evaluate_reports_resumes_and_fills_the_card(run, base_model, paraphraser, words, tmp_path, monkeypatch):
+def test_evaluate_reports_resumes_and_fills_the_card(run, base_model, words, tmp_path, monkeypatch):
     run = shutil.copytree(run, tmp_path / "run")
     files = [tmp_path / "<b>.txt", run / "<b>.txt"]
     for file, count in zip(files, (40, 5), strict=True):
@@ -52,7 +52,7 @@ def test_evaluate_reports_resumes_and_fills_the_card(run, base_model, paraphrase
         "unmarked_texts": 16,
         "lengths": [64],
         "samplings": ["plain"],
-        "attacks": ["substitute:0.2", paraphraser, *attacks],
+        "attacks": ["substitute:0.2", *attacks],
         "baselines": ["kgw", "no-ft"],
         "tune_to": "kl",
         "other_models": [str(base_model)],
@@ -73,7 +73,6 @@ def test_evaluate_reports_resumes_and_fills_the_card(run, base_model, paraphrase
     assert ours[restored, None] < 0.5 < ours["share of the score kept, weights quantised to 4 bits", None]
     assert 0.5 < ours["signal, as a share of the limit at this KL", None] < 1.5
     assert ours["with the prompt", 0.01] > 0.5
-    assert ours["share that is neither a copy nor a ruin, paraphrased by a custom model at 1", None] < 0.5
     assert [named(report.figures, PLAIN)[name, 0.01].n for name in ("<b>.txt", "<b>.txt (2)")] == [16, 5]
     page = (run / "evaluation/report.html").read_text()
     assert page.count("data:image/png") == 4 and "http" not in page.replace("http-equiv", "").split("base64")[0]
@@ -94,12 +93,21 @@ def test_evaluate_reports_resumes_and_fills_the_card(run, base_model, paraphrase
     assert "tasks" in lacking and not any(word in lacking for word in ("quantised", "fine-tun", "merging", "restored"))
 
 
-def test_the_yardstick_pairs_every_method_with_the_starting_model(run, base_model, words, tmp_path):
+def test_the_yardstick_pairs_every_method_with_the_starting_model(run, base_model, paraphraser, words, tmp_path):
     items = [{"task": "pick", "context": words[n], "choices": words[n : n + 2], "answer": 0} for n in range(120)]
     (tmp_path / "items.json").write_text(json.dumps(items))
-    (tmp_path / "suite.yaml").write_text("attacks: []\nother_models: []\nlengths: []\ntexts: 16\ntokens: 32")
+    (tmp_path / "suite.yaml").write_text("other_models: []\nlengths: []\ntexts: 16\ntokens: 32")
     flags = ["--task", tmp_path / "items.json", "--task-items", 100, "--judge", base_model, "--baseline", "gaussmark"]
-    flags += ["--sampling", "chat", "--sampling", "greedy", "--recipe", tmp_path / "suite.yaml"]
+    flags += [
+        "--attack",
+        paraphraser,
+        "--sampling",
+        "chat",
+        "--sampling",
+        "greedy",
+        "--recipe",
+        tmp_path / "suite.yaml",
+    ]
     assert trlwm("evaluate", run, "--output", tmp_path / "out", *flags) == 0
 
     report = Report.load(tmp_path / "out/report.json")
@@ -115,6 +123,7 @@ def test_the_yardstick_pairs_every_method_with_the_starting_model(run, base_mode
     own_view = chat["log-perplexity under the starting model", None]
     assert chat[quality.JUDGED, None].value == pytest.approx(own_view.value, abs=0.1)
     assert ("with the prompt", 0.01) in named(both[1], CHAT)
+    assert chat["share that is neither a copy nor a ruin, paraphrased by a custom model at 1", None].value < 0.5
     assert "rare next words" in report.baseline_settings["GaussMark"]
 
 
