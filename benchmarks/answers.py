@@ -90,7 +90,7 @@ def unmarked(study: Study) -> None:
 
 def detection(study: Study) -> None:
     (questions, texts), detector = study.answers("marked"), study.detector
-    for prompts, lengths in ((None, [50, 100, 200]), (questions, [100])):
+    for prompts, lengths in ((None, [100, 200]), (questions, [100])):
         print(table(detection_of_openings(detector, texts, detector.tokenizer, lengths, prompts)), flush=True)
 
 
@@ -148,9 +148,9 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, required=True)
     parser.add_argument("--starting-model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--judge", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--count", type=int, default=150, help="questions for the marked model")
-    parser.add_argument("--compared", type=int, default=64, help="of those, for the starting model too")
-    parser.add_argument("--items", type=int, default=400, help="of each task")
+    parser.add_argument("--count", type=int, default=96, help="questions for the marked model")
+    parser.add_argument("--compared", type=int, default=48, help="of those, for the starting model too")
+    parser.add_argument("--items", type=int, default=300, help="of each task")
     args = parser.parse_args()
     study = Study(args)
     for name in args.studies:
