@@ -110,6 +110,7 @@ def test_a_secret_in_a_public_file_stops_the_release(own_run, release, detector,
 def test_an_evaluation_report_fills_in_the_card_if_it_is_for_these_weights(own_run, release, tmp_path, capsys):
     report = Report.load(own_run / "report.json")
     report.figures = [rate("robustness", "paraphrased by bart at 1", [0.0, 1.0], 0.01)]
+    report.samples = {}  # As in version 1.
     report.save(own_run / "evaluation/report.json")
     assert release() == 0
     card = DetectorCard.load(tmp_path / "to/model/detector_card.json")

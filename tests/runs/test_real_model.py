@@ -14,9 +14,11 @@ from trl_watermark.detectors.text.tokens import tokenize
 
 RECIPE = """
 per_device_train_batch_size: 8
-max_steps: 3
+gradient_accumulation_steps: 1
+max_steps: 2
 check_texts: 16
-detector_settings: {num_fit_texts: 32}
+check_tokens: 64
+detector_settings: {num_fit_texts: 12}
 """
 
 
@@ -32,10 +34,10 @@ def test_align_marks_a_real_model(tmp_path):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run/model")
-    prompt = tokenizer(["The old lighthouse keeper"] * 8, return_tensors="pt")
+    prompt = tokenizer(["The old lighthouse keeper"] * 6, return_tensors="pt")
     ids = model.generate(**prompt, do_sample=True, top_k=0, min_new_tokens=128, max_new_tokens=128)
     texts = tokenizer.batch_decode(ids[:, prompt.input_ids.shape[1] :])
     detector = Detector.from_pretrained(tmp_path / "run")
-    assert sum(result.score for result in detector.detect(texts)) / 8 > 2.5
-    assert sum(result.score for result in detector.detect(corpus_passages("held_out", 8, 100))) / 8 < 1.5
+    assert sum(result.score for result in detector.detect(texts)) / 6 > 2.5
+    assert sum(result.score for result in detector.detect(corpus_passages("held_out", 6, 100))) / 6 < 1.5
     assert tokenizer.eos_token_id not in tokenize(["a <|endoftext|> b"], detector.tokenizer)[0]

@@ -108,7 +108,8 @@ def direct_responses(
 
     with hooked(model, layers, cut), torch.enable_grad():
         hidden = run()
-        signs = torch.randint_like(hidden, 2) * 2 - 1
+        own_draws = torch.Generator().manual_seed(hidden.numel())  # A script's training must draw what it would have.
+        signs = torch.randint(2, hidden.shape, generator=own_draws).to(hidden) * 2 - 1
         gradients = torch.autograd.grad(hidden, list(outputs.values()), signs, allow_unused=True) if outputs else ()
     return hidden.detach(), {
         name: (gradient.to(signs.device).reshape(signs.shape) * signs).flatten(0, 1).float()

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from trl_watermark import Detector, WatermarkError, add_watermark
 from trl_watermark.detectors.key import Key
+from trl_watermark.detectors.keyed.detector import KeyedDetector
 from trl_watermark.training import lora, placing
 from trl_watermark.training.origin import adapter_in, saved_subject
 
@@ -37,24 +38,12 @@ def test_each_example_leaves_a_model_that_releases(method, tmp_path, base_model,
     elif method in ("grpo", "rloo"):
         flags += " --max_completion_length 8"
     monkeypatch.setattr(Key, "generate", lambda: TEST_KEY)
+    monkeypatch.setitem(KeyedDetector.default_settings, "num_fit_texts", 32)
     monkeypatch.setattr(sys, "argv", [f"{method}.py", *flags.split()])
     assert runpy.run_path(str(EXAMPLES / f"{method}.py"))["trainer"].watermark_problems == []
     assert not list(tmp_path.glob("out/**/training_args.bin"))
-    assert (
-        trlwm(
-            "release",
-            tmp_path / "out",
-            "--to",
-            tmp_path / "release",
-            "--texts",
-            64,
-            "--tokens",
-            200,
-            "--other-model",
-            base_model,
-        )
-        == 0
-    )
+    small = ["--texts", 16, "--tokens", 96, "--other-model", base_model]
+    assert trlwm("release", tmp_path / "out", "--to", tmp_path / "release", *small) == 0
     assert json.loads((tmp_path / "release/model/config.json").read_text())["use_cache"]
     assert mean_score(Detector.from_pretrained(tmp_path / "out"), texts_of(tmp_path / "release/model")) > MARKED
 

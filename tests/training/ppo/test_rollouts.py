@@ -1,5 +1,6 @@
 """Each way of writing against the policy. TRL's `VLLMGeneration` is real here, and only vLLM itself is replaced."""
 
+import copy
 from types import SimpleNamespace
 
 import pytest
@@ -122,7 +123,7 @@ def test_replayed_steps_that_differ_from_the_policy_give_way_before_training_on_
 def test_merged_weights_that_lose_the_mark_give_way(trainer_for, monkeypatch):
     trainer = trainer_for(**MOVING)
     monkeypatch.setattr(lora, "runnable", lambda policy, real=lora.runnable: (
-        lora.without_adapter(policy) if policy is trainer.model else real(policy)
+        copy.deepcopy(trainer.ref_model) if policy is trainer.model else real(policy)
     ))  # fmt: skip
     trainer.train()
     assert names(trainer) == ["the policy itself"]
