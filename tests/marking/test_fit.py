@@ -71,6 +71,12 @@ def test_the_mark_costs_what_its_strength_says_and_is_detected(start, fitted):
     assert mean_score(written(model, fitted.weights), detector) > 3.5 > 1 > mean_score(model, detector)
 
 
+def test_more_tilt_than_the_model_can_make_gives_no_weaker_mark(start, fitted):
+    model, detector = start
+    strongest = fit_mark(model, detector, PROMPTS, Strength(1.2, 1.2)).weights
+    assert mean_score(written(model, strongest), detector) > mean_score(written(model, fitted.weights), detector)
+
+
 @pytest.mark.parametrize("restored", ["layers.1.", "down_proj"])
 def test_restoring_a_block_or_a_kind_of_tensor_leaves_part_of_the_mark(start, fitted, restored):
     model, detector = start

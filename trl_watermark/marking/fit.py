@@ -28,7 +28,7 @@ from trl_watermark.models import solve_strength
 HELD_OUT_EVERY = 8  # Strength set on the fitted texts would be too high in a wide model.
 OVERLOOKING_EVERY = 3
 EPOCHS = 2
-MOST_GROWTH = 1.5  # A fit that falls further short can't make this shift, and scaling it up would add only noise.
+SAFE_GROWTH = 1.5
 NEGLIGIBLE_TILT = 0.12  # As a share of the whole.
 
 
@@ -81,7 +81,9 @@ def fit_mark(
         order = [batch for _ in range(EPOCHS) for batch in random.sample(batches, len(batches))]
         updates = refined(model, anatomy, updates, reported(order), len(order), directions, metric)
         factor = solve_strength(lambda size: gauge.kl_of(MarkWeights(_scaled(updates, size))), cost, 1, tolerance=0.04)
-        updates = _scaled(updates, min(factor, MOST_GROWTH))
+        if factor > SAFE_GROWTH:  # A model that can't make so large a shift would gain noise, and lose the mark.
+            factor = max(SAFE_GROWTH, factor, key=lambda size: gauge.tilt_of(MarkWeights(_scaled(updates, size))))
+        updates = _scaled(updates, factor)
         if found:  # No fit lies wholly along the scores, so what was found stands for more than it shows.
             fidelity = gauge.tilt_of(MarkWeights(updates)) / (had * missing)
             wanted = strength.tilt - found / fidelity
