@@ -1,5 +1,6 @@
 """What a detector asks of the policy. A trainer chooses one mark when it is built: none, learned or keyed."""
 
+import logging
 import random
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -35,6 +36,8 @@ from trl_watermark.training.processes import from_main
 
 SAMPLE_TOKENS = 96
 COSTING_TEXTS = 16
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -212,6 +215,7 @@ class KeyedMark(Mark):
             strength = self.strength or self._strength_within_budget()
             if not self.settings.head_start:
                 return asdict(strength), None
+            logger.info("Fitting the mark, which takes minutes on a CPU")
             prompts = [prompt.ids for prompt in negatives.prompts]
             # What the starting model wrote for the detector will do for a policy that has yet to train.
             samples = negatives.samples if self.is_trained_with else ()
