@@ -67,7 +67,7 @@ class Replay:
         self._inputs = inputs.clone()
         with recorder.stream_in_turn():
             # Other threads, such as NCCL's watchdog, may go on using the GPU.
-            graph.capture_begin(recorder.latest and recorder.latest.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(recorder.latest.pool() if recorder.latest else None, capture_error_mode="thread_local")
             try:
                 self._outputs = self.step(self._inputs)
             finally:

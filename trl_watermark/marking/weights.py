@@ -49,8 +49,9 @@ class MarkWeights:
         """Change a plain model's weights in place."""
         for name, update in self.updates.items():
             layer = model.get_submodule(name)
-            change = update.writer.to(layer.weight.device) @ update.reader.to(layer.weight.device)
-            _add_to(layer.weight, change.T if isinstance(layer, Conv1D) else change)
+            weight = layer.get_parameter("weight")
+            change = update.writer.to(weight.device) @ update.reader.to(weight.device)
+            _add_to(weight, change.T if isinstance(layer, Conv1D) else change)
         for name, change in self.norm_changes.items():
             _add_to(model.get_parameter(f"{self.final_norm}.{name}"), change)
 
@@ -60,7 +61,8 @@ class MarkWeights:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
-        return cls(**state | {"updates": {name: LowRank(**update) for name, update in state["updates"].items()}})
+        updates = {name: LowRank(**update) for name, update in state["updates"].items()}
+        return cls(updates, state["final_norm"], state["sharpening"], state["norm_changes"])
 
 
 def _add(update: LowRank, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:

@@ -56,8 +56,8 @@ def mark(run: Run, recipe: MarkRecipe, on_step: Callable[[int, int], None]) -> R
         weight = starting.get_parameter(name)
         weight.data = originals.pop(name).to(weight)
     detector = _load_detector(run.detector, starting, tokenizer, recipe.device)
-    name = subject_of(run).starting_model
-    unmarked = detector.backbone if name is None else starting if name == recipe.model else _load(name, recipe)[0]
+    first = subject_of(run).starting_model
+    unmarked = detector.backbone if first is None else starting if first == recipe.model else _load(first, recipe)[0]
     return closing_check(run, saved, unmarked, tokenizer, detector)
 
 

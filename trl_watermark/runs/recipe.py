@@ -51,7 +51,7 @@ class RewardDefinition(Settings):
     def named(cls, name: str) -> Self:
         """A shipped definition, a YAML file, or else a model's Hub id or folder."""
         if name not in shipped("reward_models") and not name.endswith((".yaml", ".yml")):
-            return cls(model=name)
+            return validated(cls, {"model": name})
         definition = validated(cls, read_yaml(name, "reward_models"))
         if (definition.model is None) == (definition.train is None):
             raise WatermarkError(f"{name} must have either `model` or `train`.")

@@ -99,8 +99,13 @@ def _history(detector: Path) -> tuple[str, bool, Training | None]:
         return origin.starting_model, origin.is_backbone, origin.training
     if (detector.parent / RUN_NAME).exists():  # Of version 1, which wrote no origin.
         run = RUN_FORMAT.read(detector.parent / RUN_NAME)
-        facts = {"base_model": public_name(run["model"]), "dataset": public_dataset(run["dataset"])}
-        training = Training(method="PPO", alpha=run["training"]["alpha"], reward_model=None, **facts)
+        training = Training(
+            method="PPO",
+            base_model=public_name(run["model"]),
+            alpha=run["training"]["alpha"],
+            reward_model=None,
+            dataset=public_dataset(run["dataset"]),
+        )
         return run["model"], not run["training"].get("detector_backbone"), training
     released = _card_in(str(detector.parent / "model"))
     return storage.read_manifest(detector).backbone.hub_id or "", True, released.training if released else None

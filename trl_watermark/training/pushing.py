@@ -56,7 +56,8 @@ class Pusher:
 
     def _release(self, policy: Any, to: Destination, dataset_name: str | None = None, **card: Any) -> None:
         pair, history, origin = self.pair, self.history, self.history.origin(dataset_name)
-        options = CardOptions(**{"name": Path(to.repo or "").name} | card)
+        card.setdefault("name", Path(to.repo or "").name)
+        options = CardOptions(**card)
         saving.save_detector(history, pair.vault.folder)
         with workspace_beside(pair.vault.folder) as workspace:
             model = workspace / "model"
