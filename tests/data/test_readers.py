@@ -44,7 +44,7 @@ BAD_FILES = {
     r"Its columns: \['author', 'post'": ("posts.txt", "Author\tPost\r\nAnn\ta\r\nBo\tb\r\n".encode("utf-16")),
     ":2 is not valid JSON": ("cut.jsonl", b'{"text": "a"}\n{"te'),
     "no 'text' column": ("other.csv", b"body\nwords\n"),
-    "must be quoted": ("loose.csv", b"text\na, b\n"),
+    "must be quoted": ("loose.csv", b"id,text\n1,a, b\n"),
     "same name": ("twice.csv", b"text,Text\na,b\n"),
     "not valid CSV": ("open.csv", b'text\n"a\nb\n'),
     "holds int": ("number.jsonl", b'{"text": 3}'),
@@ -197,3 +197,8 @@ def test_held_out_text_is_never_trained_on(tmp_path, tokenizer, words):
     assert not any(prompt in training for prompt in held_out)
     assert not set(corpus_prompts("train")) & set(corpus_prompts("held_out"))
     assert not set(corpus_passages("train", 5000, 64)) & set(corpus_passages("held_out", 5000, 64))
+
+
+def test_one_column_from_a_spreadsheet_that_separates_with_semicolons(tmp_path):
+    (tmp_path / "posts.csv").write_bytes(b'text\r\nOf 1,500 votes, half\r\n"one; two"\r\n')
+    assert list(read_texts(str(tmp_path / "posts.csv"))) == ["Of 1,500 votes, half", "one; two"]

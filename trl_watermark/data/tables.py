@@ -123,6 +123,8 @@ def _rows(source: str, lines: Iterator[str], header_line: str, delimiter: str, l
                 f"{source}, lines {line_number + 1} to {line_number + len(taken)} may be one quoted text, or rows of "
                 "which the first opens a quotation and the last closes one. Save the table as .csv, .xlsx or .jsonl."
             )
+        if width == 1 and delimiter == "," and len(taken) == 1 and len(cells) > 1 and not taken[0].startswith('"'):
+            cells = [taken[0].rstrip("\r\n")]  # Where a spreadsheet's delimiter is ";", commas go unquoted.
         if any(cell.strip() for cell in cells[width:]):
             raise WatermarkError(
                 f"{place}: {len(cells)} cells under a header of {width}. A text with {delimiter!r} must be quoted."
