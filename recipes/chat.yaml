@@ -1,4 +1,4 @@
-# A chat model, with a reward model trained from preferences first. Not run at full size: docs/results.md has a short run.
+# A chat model, with a reward model trained from preferences first. Not run at full size.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 chat: true
 dataset: trl-lib/ultrafeedback-prompt

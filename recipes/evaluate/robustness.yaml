@@ -1,4 +1,4 @@
-# The figures in the manual's page of this name. It takes three and a half hours on one core without bf16.
+# Detection under edits to the text and to the weights. It takes hours on a CPU.
 texts: 500
 samplings: [plain]
 tune_to: kl
