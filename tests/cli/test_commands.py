@@ -65,7 +65,7 @@ def test_an_unusable_watermark_is_an_error(recipe, tmp_path, capsys):
     ("line", "message"),
     [
         ("kl_bugdet: 1", "Did you mean 'kl_budget'?"),
-        ("alpha: 3", "Bad value 3 for alpha"),
+        ("alpha: 3", "Bad value 3 for alpha: input should be less than or equal to 1"),
         ("alpha: 0\nalpha: 1", "alpha is set twice"),
         ("alpha: " + "[" * 5000, "limit of 16 levels"),
         ("a: &a [1]\nb: [" + "*a, " * 9 + "]", "8 aliases"),
@@ -78,7 +78,10 @@ def test_an_unusable_watermark_is_an_error(recipe, tmp_path, capsys):
         ("dataset: absent.jsonl", "Can't read absent.jsonl"),
         ("model: /absent/model", "Can't load"),
         ("reward_label: happy", "has no label 'happy'"),
-        ("detector_settings: {num_fit_texts: }", "Bad value None for the detector's setting num_fit_texts"),
+        (
+            "detector_settings: {num_fit_texts: }",
+            "None for the detector's setting num_fit_texts: input should be a valid integer",
+        ),
         ("detector_settings: {learning_rate: -1e3}", "learning_rate: input should be greater than or equal to 0"),
         ("detector_settings: words", "Bad value 'words' for detector_settings"),
         ("detector_settings: {size: 1}", "no setting 'size'"),
