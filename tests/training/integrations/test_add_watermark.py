@@ -4,6 +4,7 @@ import copy
 import json
 import runpy
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from datasets import Dataset
 from peft import LoraConfig, PeftModel, PrefixTuningConfig, get_peft_model
 from tiny import MARKED, QUICK, TEST_KEY, logged, mean_score, saved_score, texts_of, trlwm
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from trl.trainer import async_grpo_trainer
 
 from trl_watermark import Detector, WatermarkError, add_watermark
 from trl_watermark.detectors.key import Key
@@ -179,6 +181,25 @@ def test_frozen_weights_are_held_once(trl_trainer, method, adapter):
     assert all(weight.data_ptr() in held for weight in trainer.detector.backbone.parameters())
 
 
+def test_a_reference_that_a_callback_overwrites_is_not_the_detectors(trl_trainer, monkeypatch):
+    with warnings.catch_warnings(action="ignore"):  # That it is experimental.
+        from trl.experimental import bema_for_ref_model
+    monkeypatch.setattr(trl, "DPOTrainer", bema_for_ref_model.DPOTrainer)
+    trainer = trl_trainer("DPO", False)
+    held = {weight.data_ptr() for weight in trainer.ref_model.parameters()}
+    assert not any(weight.data_ptr() in held for weight in trainer.detector.backbone.parameters())
+
+
+def test_a_head_in_fp32_trains_apart_from_the_detectors(trl_trainer, base_model):
+    model = AutoModelForCausalLM.from_pretrained(base_model, dtype=torch.bfloat16)
+    model.config.tie_word_embeddings, model.model.embed_tokens.weight = True, model.lm_head.weight
+    trainer = trl_trainer("GRPO", False, QUICK, model, cast_lm_head_to_fp32=True)
+    before = trainer.detector.backbone(IDS).logits
+    assert torch.equal(lora.frozen_view(model)(IDS).logits, before)  # What the mark is fitted on.
+    model.lm_head.weight.data.mul_(2)
+    assert torch.equal(trainer.detector.backbone(IDS).logits, before)
+
+
 def test_resuming_gives_the_weights_of_an_unbroken_run(trl_trainer, tmp_path):
     unbroken, resumed = (
         trl_trainer("GRPO", mark=QUICK, max_steps=4, save_strategy="steps", save_steps=2) for _ in range(2)
@@ -215,6 +236,13 @@ def test_what_cannot_work_is_refused_before_training(trl_trainer, base_model, tm
         trl_trainer(
             "SFT", PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), activation_checkpointing=False
         )
+    for unmergeable in ({"lora_bias": True}, {"alora_invocation_tokens": [5], "task_type": "CAUSAL_LM"}):
+        with pytest.raises(WatermarkError, match="must be merged"):
+            trl_trainer("SFT", LoraConfig(**SOME, **unmergeable))
+    asynchronous = trl_trainer("SFT", mark=None)
+    asynchronous.model.config._attn_implementation = async_grpo_trainer.TREE_ATTENTION
+    with pytest.raises(WatermarkError, match="AsyncGRPOTrainer"):
+        add_watermark(asynchronous)
     classifier = AutoModelForSequenceClassification.from_pretrained(base_model, num_labels=1)
     pairs = Dataset.from_dict({"chosen": ["we"], "rejected": ["the"]})
     args = trl.RewardConfig(str(tmp_path / "out"), use_cpu=True, bf16=False)

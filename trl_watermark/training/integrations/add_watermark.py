@@ -14,7 +14,7 @@ from trl_watermark.training import lora, patches, policy
 from trl_watermark.training.choosing import choose_mark
 from trl_watermark.training.config import WatermarkConfig
 from trl_watermark.training.history import History
-from trl_watermark.training.integrations import datasets
+from trl_watermark.training.integrations import datasets, fp32_head
 from trl_watermark.training.integrations.final_mark import FinalMark
 from trl_watermark.training.marks import SAMPLE_TOKENS
 from trl_watermark.training.pair import Pair
@@ -23,6 +23,7 @@ from trl_watermark.training.processes import make_whole
 from trl_watermark.training.vault import Vault
 
 MAX_PROMPT_TOKENS = 512
+TREE_ATTENTION = "tree_fa3"  # It makes no mask, so the padded batches that a mark is fitted on would be read wrongly.
 
 
 def add_watermark[AnyTrainer: Trainer](
@@ -38,14 +39,13 @@ def add_watermark[AnyTrainer: Trainer](
     _require_supported(trainer, config)
     tokenizer, options = _tokenizer_of(trainer), datasets.template_options(trainer)
     room = min(MAX_PROMPT_TOKENS, context_length(trainer.model) - SAMPLE_TOKENS)
-    prompts, held_out = (
-        datasets.prompts_in(dataset, tokenizer, room, options)
-        for dataset in (trainer.train_dataset, trainer.eval_dataset)
-    )
+    prompts, held_out = datasets.prompts_of(trainer, tokenizer, room)
     if not prompts:
         raise WatermarkError(f"The dataset's first {datasets.ROWS_READ} rows hold no prompt of up to {room} tokens.")
 
     make_whole(trainer.model)
+    if getattr(trainer.args, "cast_lm_head_to_fp32", False):
+        fp32_head.bind_casts(lora.unwrapped(trainer.model))
     base = policy.adapter_base(trainer.model.to(trainer.args.device))
     reference = base or _trainers_reference(trainer) or frozen_copy(trainer.model, share_weights=False)
     vault = Vault(trainer.args.output_dir, config.key_file)
@@ -82,6 +82,10 @@ def _require_supported(trainer: Any, config: WatermarkConfig) -> None:
     model = lora.unwrapped(trainer.model)
     if not isinstance(model, PreTrainedModel) or not model.can_generate() or model.config.is_encoder_decoder:
         raise WatermarkError(f"add_watermark takes a causal language model, not {type(model).__name__}.")
+    if model.config._attn_implementation == TREE_ATTENTION:
+        raise WatermarkError(
+            "add_watermark can't follow AsyncGRPOTrainer. Train, and then use `trlwm mark` on the model."
+        )
     if config.detector != "keyed" or not config.head_start:
         raise WatermarkError(
             "add_watermark needs the keyed detector and its head start. WatermarkPPOTrainer takes others."
@@ -107,7 +111,10 @@ def _trainers_reference(trainer: Any) -> PreTrainedModel | None:
     """The starting model on the memory of TRL's own `ref_model`, if that is the same and will stay so."""
     reference = getattr(trainer, "ref_model", None)
     is_whole = not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
-    if not isinstance(reference, PreTrainedModel) or not is_whole or getattr(trainer.args, "sync_ref_model", False):
+    # `sync_ref_model` and BEMA overwrite it in place, from a callback.
+    handler = trainer.callback_handler
+    may_change = any(hasattr(holder, "ref_model") for holder in (handler, *handler.callbacks))
+    if not isinstance(reference, PreTrainedModel) or not is_whole or may_change:
         return None
     ours, theirs = trainer.model.state_dict(), reference.state_dict()
     is_same = ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)

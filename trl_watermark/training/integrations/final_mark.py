@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from trl_watermark.errors import WatermarkError, first_line
 from trl_watermark.training import lora, placing
 from trl_watermark.training.marks import KeyedMark
 from trl_watermark.training.processes import on_main
@@ -16,6 +17,17 @@ class FinalMark(KeyedMark):
 
     is_trained_with = False
     keeps_weights = False  # A run that was resumed from a marked checkpoint ends with the mark that it began with.
+
+    def require_room_in(self, policy: Any) -> None:
+        """Only trying tells whether PEFT can merge an adapter, and `finish` would try when training is over."""
+        super().require_room_in(policy)
+        if lora.has_adapter(policy) and not placing.fits_in_adapter(policy):
+            try:
+                lora.frozen_view(policy)
+            except (RuntimeError, ValueError) as error:
+                raise WatermarkError(
+                    f"This adapter must be merged to take the mark, and that fails: {first_line(error)}"
+                ) from error
 
     def prepare(self, policy: Any) -> None:
         pass
