@@ -39,7 +39,9 @@ class StandInHub(ThreadingHTTPServer):
         self.bodies = []  # Every byte that was sent, committed or not.
         self.fault = None  # (part of a path, an HTTP status, "gated", "cut" or "cut after acting")
         self.faults_left = math.inf
+        self.fault_headers = {"Retry-After": "0"}
         self.xet_uploads = []
+        self.large_mode = "lfs"  # Or "xet", for a repository that knows its files by their Xet hash.
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
 
@@ -59,7 +61,7 @@ class Handler(BaseHTTPRequestHandler):
         if fault == "gated":
             return self.reply({"error": "Access is restricted"}, 403, {"X-Error-Code": "GatedRepo"})
         if isinstance(fault, int):
-            return self.reply({"error": "Fault"}, fault, {"Retry-After": "0"})
+            return self.reply({"error": "Fault"}, fault, self.server.fault_headers)
         for methods, pattern, action in ROUTES:
             if self.command in methods and (match := re.fullmatch(pattern, path)):
                 return self.authorize(action, match.groupdict())
@@ -124,7 +126,7 @@ class Handler(BaseHTTPRequestHandler):
             is_large, data = path.endswith(".safetensors"), repo.files.get(path)
             return {
                 "path": path,
-                "uploadMode": "lfs" if is_large else "regular",
+                "uploadMode": self.server.large_mode if is_large else "regular",
                 "shouldIgnore": any(fnmatch(path, pattern) for pattern in ignored),
                 "oid": data and (hashlib.sha256(data).hexdigest() if is_large else blob_id(data)),
             }

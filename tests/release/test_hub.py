@@ -7,6 +7,7 @@ import random
 import re
 import shutil
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,6 +20,7 @@ from tiny import mean_score, texts_of, trlwm
 
 from trl_watermark import Detector, WatermarkError
 from trl_watermark.release import hub as hub_module
+from trl_watermark.release.publish import Destination
 
 
 @pytest.fixture
@@ -169,6 +171,29 @@ def test_a_commit_that_fails_in_passing_is_made_once_and_whole(hub, commit, faul
     assert published(hub, "owner/model") == {"model.safetensors", "config.json", ".gitignore"}
 
 
+@pytest.mark.parametrize(
+    ("status", "headers", "waits"),
+    [
+        (429, {"RateLimit": '"api";r=0;t=240'}, [241]),
+        (503, {"RateLimit": '"api";r=9;t=240', "Retry-After": "45"}, [45]),
+        (429, {"Retry-After": "3600"}, []),
+    ],
+)
+def test_a_commit_waits_as_long_as_the_hub_asks_within_reason(hub, commit, monkeypatch, status, headers, waits):
+    slept = []
+    monkeypatch.setattr(hub_module, "time", SimpleNamespace(sleep=slept.append))
+    hub.fault, hub.fault_headers, hub.faults_left = ("/commit/", status), headers, 1
+    with nullcontext() if waits else pytest.raises(WatermarkError, match="limiting your requests"):
+        commit()
+    assert slept == waits and hub.repos["owner/model"].commits == len(waits)
+
+
+@pytest.mark.parametrize("names", [{"repo": "model"}, {"repo": "owner/model", "detector_repo": "model"}])
+def test_a_repository_is_named_with_its_owner(names):
+    with pytest.raises(WatermarkError, match="OWNER/model"):
+        Destination(**names)
+
+
 def test_a_refused_commit_is_not_repeated(hub, commit):
     hub.fault, hub.faults_left = ("/commit/", 403), 1
     with pytest.raises(WatermarkError, match="may not write"):
@@ -186,6 +211,11 @@ def test_weights_go_through_xet_and_again_after_its_failure(hub, commit, tmp_pat
     assert hub.faults_left == 0 and not hub.parts
     assert weights[:1000] in dict(hub.xet_uploads)["xorbs"]  # Random bytes aren't compressed.
     assert hub.repos["owner/model"].files["model.safetensors"] == f"xet:{hashlib.sha256(weights).hexdigest()}".encode()
+
+    by_sha256, hub.large_mode = hub.repos["owner/model"].files["model.safetensors"], "xet"
+    commit()
+    assert re.fullmatch(b"xet:[0-9a-f]{64}", stored := hub.repos["owner/model"].files["model.safetensors"])
+    assert stored != by_sha256
 
 
 def test_a_repository_keeps_its_readme_and_gets_the_starting_models_licence(hub, run, base_model, tmp_path):

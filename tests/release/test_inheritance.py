@@ -81,6 +81,12 @@ def test_a_trainers_own_readme_is_kept_only_on_request(name):
     assert inherit(STORED / name, "", None, STORED / name / "README.md").readme.text
 
 
+def test_a_readme_that_peft_has_touched_does_not_call_the_release_an_adapter():
+    release = Readme(ours(0.9).metadata | {"library_name": "transformers"}, ours(0.9).text)
+    metadata = Readme.load(STORED / "adapter/README.md").with_section(release).metadata
+    assert metadata["library_name"] == "transformers" and "base_model" not in metadata
+
+
 @pytest.mark.parametrize("content", [b"---\nlicense: [\n---\n", "caf\xe9".encode("latin-1")])
 def test_a_readme_that_cannot_be_read_is_named(tmp_path, content):
     (tmp_path / "README.md").write_bytes(content)

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from httpx2 import TransportError
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
+from huggingface_hub.utils import parse_ratelimit_headers
 
 from trl_watermark.detectors import storage
 from trl_watermark.errors import WatermarkError, first_line
@@ -19,6 +20,7 @@ from trl_watermark.release.card import CARD_NAME, DetectorCard
 logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = (2, 8, 30)
+MAX_WAIT_SECONDS = 600
 TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 CAUSES = {
     401: "the Hub didn't accept your token. Run `hf auth login`",
@@ -52,6 +54,17 @@ def _status(error: BaseException) -> int:
 def _is_transient(error: BaseException) -> bool:
     """Xet's native client raises Python's own ConnectionError and TimeoutError."""
     return isinstance(error, TransportError | ConnectionError | TimeoutError) or _status(error) in TRANSIENT_STATUSES
+
+
+def _asked_wait(error: BaseException) -> int:
+    """The seconds for which the Hub asks to be left alone. The client heeds them in its own retries."""
+    if not isinstance(error, HfHubHTTPError):
+        return 0
+    limit = parse_ratelimit_headers(error.response.headers)
+    if _status(error) == 429 and limit and not limit.remaining:
+        return limit.reset_in_seconds + 1  # It may have been rounded down.
+    stated = error.response.headers.get("Retry-After", "").strip()
+    return int(stated) if stated.isdecimal() else 0
 
 
 @dataclass(frozen=True)
@@ -118,10 +131,12 @@ class Hub:
                 try:
                     return self._commit_once(repo, files, message, revision)
                 except Exception as error:
-                    if seconds is None or not _is_transient(_cause(error)):
+                    asked = _asked_wait(_cause(error))
+                    if seconds is None or asked > MAX_WAIT_SECONDS or not _is_transient(_cause(error)):
                         raise
-                    logger.warning("The upload to %s failed. Trying again in %d s.", repo, seconds)
-                    time.sleep(seconds)
+                    wait = max(seconds, asked)
+                    logger.warning("The upload to %s failed. Trying again in %d s.", repo, wait)
+                    time.sleep(wait)
 
     def _commit_once(self, repo: str, files: Mapping[str, Path], message: str, revision: str | None) -> None:
         """The client changes its operations as it goes, so each attempt needs new ones."""

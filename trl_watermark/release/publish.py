@@ -38,6 +38,10 @@ class Destination:
     def __post_init__(self) -> None:
         if self.publish_detector and not self.detector_repo:
             raise WatermarkError("--publish-detector needs --detector-repo.")
+        for repo in filter(None, (self.repo, self.detector_repo)):
+            # Creating a repository adds the user's name and looking one up doesn't, so the checks would miss it.
+            if "/" not in repo:
+                raise WatermarkError(f"Name the repository with its owner, as in OWNER/{repo}.")
         if self.repo and self.detector_repo and self.repo.lower() == self.detector_repo.lower():
             raise WatermarkError("The detector holds the key, so it can't share the model's repository.")
 

@@ -63,6 +63,8 @@ class Readme:
 
     def _metadata_with(self, ours: "Readme") -> dict[str, Any]:
         theirs = {name: value for name, value in self.metadata.items() if name not in LICENCE_FIELDS}
+        if theirs.get("library_name") == "peft":  # PEFT writes this into any README beside an adapter that it saves.
+            theirs = {name: value for name, value in theirs.items() if name not in ("library_name", "base_model")}
         metadata = ours.metadata | theirs | {"tags": list(dict.fromkeys([*self.tags, *ours.tags]))}
         # The Hub reads one entry, so the publisher's results join ours.
         results = [result for entry in theirs.get("model-index", []) for result in entry.get("results", [])]
