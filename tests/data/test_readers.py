@@ -143,6 +143,8 @@ def test_any_split_of_a_hub_dataset(tmp_path, monkeypatch):
     )
     assert list(read_texts("owner/two:train_sft")) == ["train_sft"]
     assert list(read_texts("owner/two:default/test")) == list(read_texts("owner/one")) == ["test"]
+    (tmp_path / "one/README.md").write_text("---\nconfigs:\n- {config_name: c++, data_dir: data}\n---\n")
+    assert list(read_texts("owner/one:c++/test")) == ["test"]
     with pytest.raises(WatermarkError, match=r"no 'train' split.*train_sft"):
         list(read_texts("owner/two"))
 

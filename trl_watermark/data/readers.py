@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 MAX_HUB_ROWS = 100_000
 NOT_READ = "{} wasn't read: its name isn't that of a text, a document or a table."
-_HUB_SOURCE = re.compile(r"(?P<id>\w[\w.-]*/[\w.-]+)(:((?P<config>[\w.-]+)/)?(?P<split>[\w.]+))?")
+_HUB_SOURCE = re.compile(r"(?P<id>\w[\w.-]*/[\w.-]+)(:((?P<config>[^/:]+)/)?(?P<split>[\w.]+))?")
 
 
 def hub_id(source: str) -> str | None:
