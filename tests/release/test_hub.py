@@ -93,7 +93,7 @@ def test_the_trainer_pushes_only_a_release(hub, trainer_for, tmp_path, strategy,
     trainer.train()
     assert bool(published(hub, "owner/model")) == (strategy not in (None, "end"))
     trainer.save_model()
-    trainer.push_to_hub()
+    trainer.push_to_hub(tags=["as scripts pass to Trainer"], finetuned_from="base", license=None)
     assert hub.repos["owner/model"].commits == 1
     assert {Path(name).suffix for name in published(hub, "owner/model")} <= {
         ".json",

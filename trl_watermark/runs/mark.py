@@ -24,7 +24,6 @@ from trl_watermark.marking.strength import Strength
 from trl_watermark.marking.weights import MarkWeights
 from trl_watermark.models import (
     context_length,
-    copy_processor_files,
     fingerprint,
     frozen_copy,
     is_quantized,
@@ -39,6 +38,7 @@ from trl_watermark.runs.prompts import dataset_name, load_prompts
 from trl_watermark.runs.recipe import MarkRecipe
 from trl_watermark.training.lineage import EarlierMark, earlier_mark
 from trl_watermark.training.origin import Origin, public_name
+from trl_watermark.training.saving import write_model
 
 logger = logging.getLogger(__name__)
 
@@ -105,9 +105,7 @@ def _fit_and_save(run: Run, recipe: MarkRecipe, on_step: Callable[[int, int], No
     origin.save(run.detector)
     originals = _write(fit.weights, model, stored_dtype)
     with replacing(run.model) as draft:
-        model.save_pretrained(draft)
-        tokenizer.save_pretrained(draft)
-        copy_processor_files(model, draft)
+        write_model(model, tokenizer, draft)
     run.start(recipe, held_out)
     return originals
 

@@ -18,6 +18,10 @@ from trl_watermark.training.processes import on_main
 
 logger = logging.getLogger(__name__)
 
+# What scripts pass on to `Trainer`'s own card. Ours takes two of them, and has the rest from the run or not at all.
+RENAMED_FIELDS = {"model_name": "name", "license": "licence"}
+UNUSED_FIELDS = {"language", "tags", "finetuned_from", "tasks", "dataset_tags", "dataset", "dataset_args"}
+
 
 class Pusher:
     def __init__(self, history: History) -> None:
@@ -37,6 +41,7 @@ class Pusher:
         trainer, cotraining = self.pair.trainer, self.pair.mark.cotraining
         if not self.pair.has_begun:
             raise WatermarkError("There is no watermark to release before `train()`.")
+        card = {RENAMED_FIELDS.get(f, f): v for f, v in card.items() if f not in UNUSED_FIELDS and v is not None}
         trainer.init_hf_repo(token, private)
         to = Destination(
             repo=trainer.hub_model_id,
