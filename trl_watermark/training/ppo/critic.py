@@ -89,7 +89,7 @@ class Critic:
         return torch.cat([self.network(samples[start : start + size]) for start in range(0, len(samples), size)])
 
     def backward(self, samples: Samples, old: Tensor, returns: Tensor, share: float, is_last: bool) -> dict[str, float]:
-        """Accumulate the gradient of one micro-batch, which is `share` of its mini-batch."""
+        """Accumulate the gradient of `samples`, which are `share` of their mini-batch."""
         with self._parallel.no_sync() if self._parallel and not is_last else nullcontext():
             with torch.autocast(old.device.type, torch.bfloat16, enabled=self.args.bf16):
                 values = (self._parallel or self.network)(samples)

@@ -211,27 +211,27 @@ class WatermarkPPOTrainer(PairedTrainer):
         statistics = []
         self.critic.network.zero_grad()
         for rows in micro_batches:
-            batch, share, is_last = mini_batch[rows], len(rows) / len(mini_batch.samples), rows is micro_batches[-1]
-            means = self._policy_backward(wrapped, batch, share, is_last)
-            statistics.append(means | self.critic.backward(batch.samples, batch.values, batch.returns, share, is_last))
+            share = len(rows) / len(mini_batch.samples)
+            statistics.append(self._backward_in_pieces(wrapped, mini_batch[rows], share, rows is micro_batches[-1]))
         self.critic.step(self.optimizer.param_groups[0]["lr"])
         return statistics
 
-    def _policy_backward(self, wrapped: Any, batch: Trajectory, share: float, is_last: bool) -> dict[str, float]:
-        """A micro-batch may go in pieces, weighted by their tokens. Shards need as many passes in every process."""
+    def _backward_in_pieces(self, wrapped: Any, batch: Trajectory, share: float, is_last: bool) -> dict[str, float]:
+        """A micro-batch's pieces are weighted by their tokens. Shards need as many passes in every process."""
         accelerator, is_sharded, mask = self.accelerator, self.whole_policy.is_sharded, batch.samples.response_mask
         options = {"scale_wrt_gas": False} if accelerator.distributed_type == DistributedType.DEEPSPEED else {}
         pieces = torch.arange(len(mask)).split(len(mask) if is_sharded else batch.samples.rows_per_pass(len(mask)))
         statistics: defaultdict[str, float] = defaultdict(float)
         for rows in pieces:
-            weight = (mask[rows].sum() / mask.sum()).item()
+            piece, weight = batch[rows], (mask[rows].sum() / mask.sum()).item()
             # DeepSpeed steps inside the backward pass that has this set.
-            accelerator.sync_gradients = is_last and rows is pieces[-1]
-            with nullcontext() if accelerator.sync_gradients or is_sharded else accelerator.no_sync(wrapped):
-                loss, means = self._loss(wrapped, batch[rows])
+            accelerator.sync_gradients = ends = is_last and rows is pieces[-1]
+            with nullcontext() if ends or is_sharded else accelerator.no_sync(wrapped):
+                loss, means = self._loss(wrapped, piece)
                 if not loss.isfinite():
                     raise WatermarkError("The loss is not finite. Lower the learning rate, and resume or start again.")
                 accelerator.backward(share * weight * loss, **options)
+            means |= self.critic.backward(piece.samples, piece.values, piece.returns, share * weight, ends)
             for name, mean in means.items():
                 statistics[name] += weight * mean
         return statistics
