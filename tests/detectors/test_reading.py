@@ -13,7 +13,6 @@ from tiny import texts_of
 from transformers import AutoTokenizer
 
 from trl_watermark import Detector, Panel, WatermarkError
-from trl_watermark.detectors.keyed.sparing import sparing_mixture, stakes
 from trl_watermark.detectors.keyed.tally import MIN_MARGIN
 from trl_watermark.detectors.text.cleaning import Cleaner
 
@@ -100,22 +99,6 @@ def test_a_template_gets_a_wider_margin_and_a_text_pasted_twice_does_not(detecto
     template = " ".join(f"{' '.join(words[:6])} {' '.join(rng.choices(words, k=2))}" for _ in range(20))
     once, twice, templated = (tally.least_margin for tally in detector.tallies([prose, f"{prose} {prose}", template]))
     assert once == twice == MIN_MARGIN < 1.5 < templated
-
-
-def test_contexts_are_small_where_a_mark_is_a_risk():
-    """The positions at risk vary most in the leading components, which a basis blind to them would take."""
-    torch.manual_seed(0)
-    is_risk = (torch.arange(8000) < 2000)[:, None].float()
-    components = torch.randn(8000, 16) * torch.where(is_risk.bool(), torch.tensor([2.0] * 8 + [0.4] * 8), 1)
-    energies = (components @ sparing_mixture(components, 1 - is_risk, is_risk, 4)).square().sum(1)
-    assert (energies[:2000].mean(), energies[2000:].mean()) == pytest.approx((0.16, 1), rel=0.15)
-
-
-def test_a_mark_is_a_risk_only_where_a_rare_word_is_likely():
-    frequency = torch.tensor([0.5, 0.5, 1e-7])
-    common, rare, certain = stakes(torch.tensor([[0.5, 0.5, 0], [0.25, 0.25, 0.5], [1, 0, 0]]), frequency).tolist()
-    assert common == pytest.approx([0.5, 0], abs=1e-3) and certain == pytest.approx([0, 0], abs=1e-3)
-    assert rare[1] > 0.5 > 0.06 > rare[0]
 
 
 def test_loading_a_state_replaces_all_that_was_derived_from_the_old_one(run):

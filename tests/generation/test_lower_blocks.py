@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from families import FAMILIES, build
+from families import FAMILIES, build, text_settings
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from trl_watermark.generation.decoders import Decoder
 from trl_watermark.generation.lower_blocks import LowerBlocks
@@ -35,3 +36,11 @@ def test_only_blocks_that_are_frozen_and_alike_are_shared(base_model):
         trained.requires_grad_()
         assert LowerBlocks.shared_by(policy, reference) is None
         trained.requires_grad_(False)
+
+
+def test_blocks_whose_keys_and_values_an_upper_block_reads_are_run():
+    settings = text_settings("Gemma 4", 64, 4) | {"layer_types": ["sliding_attention", "full_attention"] * 2}
+    for shared, count in ((0, 2), (2, None)):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings, num_kv_shared_layers=shared)).eval()
+        lower = LowerBlocks.below(model, "model.layers.2.mlp.down_proj")
+        assert (lower and lower.count) == count

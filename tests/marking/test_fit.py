@@ -3,17 +3,18 @@ import random
 
 import pytest
 import torch
+from families import build
 from tiny import TEST_KEY
 
 from trl_watermark.data.prompts import Prompt
 from trl_watermark.detectors.keyed.detector import KeyedDetector
 from trl_watermark.evaluation.negatives import TrainingNegatives
-from trl_watermark.generation.sampler import sample_texts
+from trl_watermark.generation.sampler import sample, sample_texts
 from trl_watermark.marking.anatomy import Anatomy
 from trl_watermark.marking.fit import fit_mark
 from trl_watermark.marking.strength import Strength, marked_logprobs
 from trl_watermark.marking.weights import MarkWeights
-from trl_watermark.models import kl_divergence, last_hidden_states, load_causal_lm, logprobs_of
+from trl_watermark.models import kl_divergence, last_hidden_states, load_causal_lm, logits_of, logprobs_of, mean_kl
 
 STRENGTH = Strength(0.6, 1.2)
 PROMPTS = [[2 + index, 7] for index in range(64)]
@@ -61,11 +62,19 @@ def test_written_weights_compute_what_applied_ones_do(start, fitted):
 
 def test_the_mark_costs_what_its_strength_says_and_is_detected(start, fitted):
     model, detector = start
-    ids = torch.randint(2, 512, (16, 64), generator=torch.Generator().manual_seed(0))
-    hidden = last_hidden_states(model, ids, torch.ones_like(ids)).flatten(0, 1)
+    torch.manual_seed(0)
+    samples = sample(model, PROMPTS[:16], 64, [])
+    hidden = samples.hidden.flatten(0, 1)
     logprobs = logprobs_of(model, hidden)
-    exact = kl_divergence(marked_logprobs(logprobs, detector.token_rewards(hidden), STRENGTH), logprobs).mean()
-    assert fitted.kl == pytest.approx(exact.item(), rel=0.2)
+    exact = marked_logprobs(logprobs, detector.token_rewards(hidden), Strength(STRENGTH.tilt))
+
+    def paid(weights):
+        marked = written(model, weights)
+        return mean_kl(marked, samples.states_in(marked).flatten(0, 1), model, hidden)
+
+    unsharpened = MarkWeights(fitted.weights.updates)
+    assert paid(unsharpened) == pytest.approx(kl_divergence(exact, logprobs).mean().item(), rel=0.15)
+    assert fitted.kl == pytest.approx(paid(fitted.weights), rel=0.15)
     assert fitted.sharpening == STRENGTH.sharpening
     # An unmarked model's mean over 32 texts is 0, give or take 0.3.
     assert mean_score(written(model, fitted.weights), detector) > 3.5 > 1 > mean_score(model, detector)
@@ -87,13 +96,28 @@ def test_restoring_a_block_or_a_kind_of_tensor_leaves_part_of_the_mark(start, fi
 @pytest.mark.parametrize("left", [1, 0.5])
 def test_a_mark_is_topped_up_and_never_stacked(start, fitted, left):
     model, detector = start
-    updates = {name: type(u)(u.reader, left * u.writer) for name, u in fitted.weights.updates.items()}
-    faded = written(model, MarkWeights(**vars(fitted.weights) | {"updates": updates}))
+    faded = written(model, fitted.weights.scaled(left))
     again = fit_mark(faded, detector, PROMPTS, STRENGTH)
     assert (again.sharpening, again.weights.sharpening) == (pytest.approx(STRENGTH.sharpening), 1)
     assert bool(again.weights.updates) == (left < 1)
     whole = mean_score(written(model, fitted.weights), detector)
     assert mean_score(written(faded, again.weights), detector) == pytest.approx(whole, rel=0.15)
+
+
+def test_where_blocks_fall_short_the_output_layer_completes_the_mark(start, fitted, tokenizer):
+    torch.manual_seed(0), random.seed(0)
+    model, ids = build("Mixtral", depth=2).requires_grad_(False), torch.arange(2, 40)[None]
+    detector = KeyedDetector(model, tokenizer, TEST_KEY, num_fit_texts=32)
+    negatives = TrainingNegatives(model, tokenizer, [Prompt(ids, "") for ids in PROMPTS], [], [])
+    detector.prepare(negatives)
+    state = fit_mark(model, detector, PROMPTS, STRENGTH, samples=negatives.samples).weights.state_dict()
+    weights = MarkWeights.from_state_dict(state)
+    assert "lm_head" in weights.updates.keys() - fitted.weights.updates.keys()
+    with weights.applied_to(model):
+        applied = logits_of(model, last_hidden_states(model, ids, torch.ones_like(ids)))
+    assert torch.allclose(written(model, weights)(ids).logits, applied, atol=1e-3)
+    in_blocks = MarkWeights({name: update for name, update in weights.updates.items() if name != "lm_head"})
+    assert mean_score(written(model, weights), detector) > 4 > 3 > mean_score(written(model, in_blocks), detector)
 
 
 def test_the_layers_that_add_to_the_hidden_state_are_found_by_running_the_model(start):

@@ -75,6 +75,10 @@ class Negatives(ABC):
         """Up to `count` texts of kinds that the prompts may not lead to, such as stories and reports."""
         return self.human(count, num_tokens)
 
+    def latest_states(self, model: PreTrainedModel) -> list[Tensor] | None:
+        """If `model` wrote the texts that were last asked for, the states behind each: (tokens, hidden)."""
+        return None
+
     @abstractmethod
     def attacked(self, texts: Sequence[str]) -> list[str]:
         """`texts` under the edits that the marked texts in `update` have been through.

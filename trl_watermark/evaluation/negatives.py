@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 from functools import cached_property
 
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_watermark.attacks.text import Editor, TextAttack
@@ -32,6 +33,7 @@ class TrainingNegatives(Negatives):
         self.human_texts = list(dict.fromkeys(human_texts))
         self.attacks = [TextAttack.parse(name) for name in attacks]
         self.samples: list[Samples] = []  # What `sampled` last drew, and `varied` since.
+        self._first_latest = 0
 
     def human(self, count: int, num_tokens: int, held_out: bool = False) -> list[str]:
         if len(self.human_texts) > 1:
@@ -43,18 +45,26 @@ class TrainingNegatives(Negatives):
         prompts = [prompt.ids for prompt in random.choices(self.prompts, k=count)]
         num_tokens = min(num_tokens, context_length(self.model) - max(map(len, prompts)))
         self.samples = list(sample_in_batches(self.model, self.tokenizer, prompts, num_tokens))
+        self._first_latest = 0
         return [text for samples in self.samples for text in samples.texts(self.tokenizer)]
 
     def varied(self, count: int, num_tokens: int) -> list[str]:
         prompts = self.tokenizer(openings(count)).input_ids
         num_tokens = min(num_tokens, context_length(self.model) - max(map(len, prompts)))
         batches = list(sample_in_batches(self.model, self.tokenizer, prompts, num_tokens))
+        self._first_latest = len(self.samples)
         self.samples += batches
         written = (text for samples in batches for text in samples.texts(self.tokenizer))
         return [
             self.tokenizer.decode(ids, skip_special_tokens=True) + text
             for ids, text in zip(prompts, written, strict=True)
         ]
+
+    def latest_states(self, model: PreTrainedModel) -> list[Tensor] | None:
+        if model is not self.model:
+            return None
+        latest = self.samples[self._first_latest :]
+        return [row[mask] for batch in latest for row, mask in zip(batch.hidden, batch.response_mask, strict=True)]
 
     def attacked(self, texts: Sequence[str]) -> list[str]:
         """Each text draws one of the attacks."""

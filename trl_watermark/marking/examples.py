@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,6 +14,7 @@ from transformers import PreTrainedModel
 from trl_watermark.data.corpus import corpus_passages
 from trl_watermark.data.openings import openings
 from trl_watermark.detectors.keyed.detector import FIT_TOKENS, VARIED_SHARE, KeyedDetector
+from trl_watermark.generation.lower_blocks import LowerBlocks
 from trl_watermark.generation.sampler import Samples, sample_in_batches
 from trl_watermark.models import context_length, last_hidden_states, logprobs_of, pad, vocabulary_chunks
 
@@ -25,7 +27,7 @@ Text = tuple[Sequence[int], int]  # Its tokens, and how many of them are a promp
 
 @dataclass(frozen=True)
 class Batch:
-    """A few texts, padded on the right. The last four tensors have a row for each position that `is_fitted`."""
+    """A few texts, padded on the right. Those of `positions` have a row for each position that `is_fitted`."""
 
     ids: Tensor  # (texts, length)
     mask: Tensor  # (texts, length)
@@ -34,16 +36,21 @@ class Batch:
     backbone_hidden: Tensor  # (positions, the backbone's hidden)
     contexts: Tensor  # (positions, context): the shift that is wanted, along each of the mark's directions
     weights: Tensor  # (positions, 1): how much the position counts
+    lower: tuple[LowerBlocks, Tensor] | None  # The blocks below the mark, and their output, which spares running them.
 
     @classmethod
     @torch.no_grad()
-    def of(cls, texts: Sequence[Text], model: PreTrainedModel, detector: KeyedDetector) -> Self:
+    def of(
+        cls, texts: Sequence[Text], model: PreTrainedModel, detector: KeyedDetector, lower: LowerBlocks | None
+    ) -> Self:
         ids, mask = pad([tokens for tokens, _ in texts], model.device)
         # The first position is an attention sink, whose state is unlike any other.
         firsts = torch.tensor([max(prompt - 1, 1) for _, prompt in texts], device=model.device)
         is_fitted = (mask & (torch.arange(ids.shape[1], device=model.device) >= firsts[:, None])).flatten()
         backbone = detector.backbone
-        hidden = read = _rows(last_hidden_states(model, ids, mask), is_fitted)
+        kept: list[Tensor] = []
+        with lower.last_in(model).register_forward_hook(lambda *call: kept.append(call[2])) if lower else nullcontext():
+            hidden = read = _rows(last_hidden_states(model, ids, mask), is_fitted)
         if backbone is not model:
             read = _rows(last_hidden_states(backbone, ids.to(backbone.device), mask.to(backbone.device)), is_fitted)
         contexts, weights = [], []
@@ -51,10 +58,12 @@ class Batch:
             logprobs = logprobs_of(backbone, read[rows])
             contexts.append(detector.marking_contexts(read[rows], logprobs))
             weights.append(1 + CERTAIN_WEIGHT - (2 * logprobs).exp().sum(-1, keepdim=True))
-        return cls(ids, mask, is_fitted, hidden, read, *(torch.cat(c).to(hidden.device) for c in (contexts, weights)))
+        wanted, counted = (torch.cat(column).to(hidden.device) for column in (contexts, weights))
+        return cls(ids, mask, is_fitted, hidden, read, wanted, counted, (lower, kept[0]) if lower else None)
 
     def run(self, model: PreTrainedModel) -> Tensor:
-        return last_hidden_states(model, self.ids, self.mask)
+        with self.lower[0].skipped(model, self.lower[1]) if self.lower else nullcontext():
+            return last_hidden_states(model, self.ids, self.mask)
 
     def rows(self, values: Tensor) -> Tensor:
         """From a layer's values at every position to those that are fitted."""

@@ -6,7 +6,7 @@ output embedding, so that is a shift of the last hidden state, which low-rank up
 
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 import torch
@@ -15,20 +15,23 @@ from transformers import PreTrainedModel
 
 from trl_watermark.detectors.keyed.basis import embedding_chunks, embedding_moments
 from trl_watermark.detectors.keyed.detector import KeyedDetector
+from trl_watermark.generation.lower_blocks import LowerBlocks
 from trl_watermark.generation.sampler import Samples
 from trl_watermark.marking.anatomy import Anatomy, FinalNorm
 from trl_watermark.marking.examples import Batch, fitting_batches
 from trl_watermark.marking.gauge import Gauge, sharpening_in
 from trl_watermark.marking.least_squares import overlooking_updates, writing_updates
+from trl_watermark.marking.output_layer import completed_by_output_layer, has_own_output_layer
 from trl_watermark.marking.refining import refined
 from trl_watermark.marking.strength import Strength
-from trl_watermark.marking.weights import LowRank, MarkWeights
+from trl_watermark.marking.weights import MarkWeights
 from trl_watermark.models import solve_strength
 
 HELD_OUT_EVERY = 8  # Strength set on the fitted texts would be too high in a wide model.
 OVERLOOKING_EVERY = 3
-EPOCHS = 2
+EPOCHS, FURTHER_EPOCHS = 3, 6
 SAFE_GROWTH = 1.5
+LEAST_FIDELITY = 0.75  # The score that blocks must reach alone, as a share of an exact mark's at the same KL.
 NEGLIGIBLE_TILT = 0.12  # As a share of the whole.
 
 
@@ -64,35 +67,49 @@ def fit_mark(
             if on_step is not None:
                 on_step(next(done), total)
 
-    batches = [Batch.of(batch, model, detector) for batch in reported(texts)]
+    lower = LowerBlocks.below(model, anatomy.layers[0])
+    batches = [Batch.of(batch, model, detector, lower) for batch in reported(texts)]
     gauge = Gauge(model, detector, batches[1::HELD_OUT_EVERY])
     del batches[1::HELD_OUT_EVERY]
 
     had = 1.0 if norm is None else sharpening_in(norm, detector.backbone)
     found = gauge.tilt_found(had)
     found = found if found > NEGLIGIBLE_TILT * strength.tilt else 0.0
-    updates: dict[str, LowRank] = {}
+    weights = MarkWeights({})
     if (missing := strength.tilt - found) > NEGLIGIBLE_TILT * strength.tilt:
         cost = gauge.kl_of_tilt(had * missing)
         directions, metric = _directions(model, detector)
         directions *= solve_strength(lambda size: gauge.kl_of_shift(size * directions), cost, strength.tilt)
         updates = writing_updates(model, anatomy, reported(batches), directions)
         updates |= overlooking_updates(model, anatomy, reported(batches[::OVERLOOKING_EVERY]), updates)
-        order = [batch for _ in range(EPOCHS) for batch in random.sample(batches, len(batches))]
-        updates = refined(model, anatomy, updates, reported(order), len(order), directions, metric)
-        factor = solve_strength(lambda size: gauge.kl_of(MarkWeights(_scaled(updates, size))), cost, 1, tolerance=0.04)
-        if factor > SAFE_GROWTH:  # A model that can't make so large a shift would gain noise, and lose the mark.
-            factor = max(SAFE_GROWTH, factor, key=lambda size: gauge.tilt_of(MarkWeights(_scaled(updates, size))))
-        updates = _scaled(updates, factor)
+        order = _shuffled(batches, EPOCHS)
+        weights = MarkWeights(refined(model, anatomy, updates, reported(order), len(order), directions, metric))
+        fidelity = gauge.tilt_of(weights) / (had * missing) * (cost / gauge.kl_of(weights)) ** 0.5
+        if fidelity < LEAST_FIDELITY and norm is not None and has_own_output_layer(model):
+            weights = completed_by_output_layer(model, norm, weights, batches, directions, metric)
+        elif fidelity < LEAST_FIDELITY:
+            order = _shuffled(batches, FURTHER_EPOCHS)
+            weights = MarkWeights(refined(model, anatomy, weights.updates, order, len(order), directions, metric))
+        weights = _at_cost(weights, cost, gauge)
         if found:  # No fit lies wholly along the scores, so what was found stands for more than it shows.
-            fidelity = gauge.tilt_of(MarkWeights(updates)) / (had * missing)
-            wanted = strength.tilt - found / fidelity
-            updates = _scaled(updates, wanted / missing) if wanted > NEGLIGIBLE_TILT * strength.tilt else {}
+            wanted = strength.tilt - found * had * missing / gauge.tilt_of(weights)
+            weights = weights.scaled(wanted / missing) if wanted > NEGLIGIBLE_TILT * strength.tilt else MarkWeights({})
 
-    weights, more = MarkWeights(updates), max(strength.sharpening / had, 1)
-    if norm is not None and more > 1.01:
-        weights = MarkWeights(updates, norm.name, more, {part: (more - 1) * gain for part, gain in norm.gains.items()})
+    if norm is not None and (more := strength.sharpening / had) > 1.01:
+        changes = {part: (more - 1) * gain for part, gain in norm.gains.items()}
+        weights = replace(weights, final_norm=norm.name, sharpening=more, norm_changes=changes)
     return Fitted(weights, gauge.kl_of(weights), had * weights.sharpening, found)
+
+
+def _shuffled(batches: Sequence[Batch], epochs: int) -> list[Batch]:
+    return [batch for _ in range(epochs) for batch in random.sample(batches, len(batches))]
+
+
+def _at_cost(weights: MarkWeights, cost: float, gauge: Gauge) -> MarkWeights:
+    factor = solve_strength(lambda size: gauge.kl_of(weights.scaled(size)), cost, 1, tolerance=0.04)
+    if factor > SAFE_GROWTH:  # A model that can't make so large a shift would gain noise, and lose the mark.
+        factor = max(SAFE_GROWTH, factor, key=lambda size: gauge.tilt_of(weights.scaled(size)))
+    return weights.scaled(factor)
 
 
 def _directions(model: PreTrainedModel, detector: KeyedDetector) -> tuple[Tensor, Tensor]:
@@ -108,7 +125,3 @@ def _directions(model: PreTrainedModel, detector: KeyedDetector) -> tuple[Tensor
     gram = covariance.cpu().double()
     gram.diagonal().add_(1e-6 * gram.diagonal().mean())
     return torch.linalg.solve(gram, torch.as_tensor(cross).cpu().double().T).T.to(covariance), covariance
-
-
-def _scaled(updates: dict[str, LowRank], factor: float) -> dict[str, LowRank]:
-    return {name: LowRank(update.reader, update.writer * factor) for name, update in updates.items()}

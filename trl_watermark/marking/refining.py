@@ -11,7 +11,7 @@ from trl_watermark.marking.anatomy import Anatomy, hooked
 from trl_watermark.marking.examples import Batch
 from trl_watermark.marking.weights import LowRank, MarkWeights
 
-READER_RATE, WRITER_RATE = 0.015, 0.03  # As shares of what a reader gives, and of a writer's weights.
+READER_RATE, WRITER_RATE = 0.04, 0.08  # As shares of what a reader gives, and of a writer's weights.
 WARMUP_STEPS = 4
 DROPOUT = 0.3  # The share of steps without one block's updates, or without one kind of layer's.
 WANTED_WITHOUT = 0.7  # The share of the shift that the rest must then still make.

@@ -6,8 +6,8 @@ from typing import Self
 
 from torch import Tensor
 
-FULL_TILT = 1.2  # At α = 0.
-SHARPENING_PER_SQUARED_TILT = 0.3
+FULL_TILT = 1.0  # At α = 0.
+SHARPENING_PER_SQUARED_TILT = 0.23
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 
@@ -22,6 +23,9 @@ class LowRank:
     def __call__(self, inputs: Tensor) -> Tensor:
         return linear(linear(inputs, self.reader.to(inputs)), self.writer.to(inputs))
 
+    def scaled(self, factor: float) -> "LowRank":
+        return LowRank(self.reader, self.writer * factor)
+
 
 @dataclass(frozen=True)
 class MarkWeights:
@@ -32,17 +36,23 @@ class MarkWeights:
     sharpening: float = 1.0
     # What to add to each of the final norm's parameters, by its name in that module, to scale its output.
     norm_changes: dict[str, Tensor] = field(default_factory=dict)
+    # The output layer's update, if it has one, as a shift of the final norm's output: `logits_of` runs no hook.
+    output_shift: LowRank | None = None
 
     @contextmanager
-    def applied_to(self, model: nn.Module) -> Iterator[None]:
+    def applied_to(self, model: PreTrainedModel) -> Iterator[None]:
         """Mark what `model` computes while the block lasts, and leave its weights alone."""
         with ExitStack() as hooks:
             for name, update in self.updates.items():
-                hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(_add, update)))
+                if (layer := model.get_submodule(name)) is not model.get_output_embeddings():
+                    hooks.enter_context(layer.register_forward_hook(partial(_add, update)))
             if self.final_norm is not None:
                 norm = model.get_submodule(self.final_norm)
-                hooks.enter_context(norm.register_forward_hook(lambda _, __, output: output * self.sharpening))
+                hooks.enter_context(norm.register_forward_hook(self._after_final_norm))
             yield
+
+    def _after_final_norm(self, _: nn.Module, __: Any, output: Tensor) -> Tensor:
+        return self.sharpening * (output + self.output_shift(output) if self.output_shift else output)
 
     @torch.no_grad()
     def write_into(self, model: nn.Module) -> None:
@@ -57,12 +67,19 @@ class MarkWeights:
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values only."""
-        return vars(self) | {"updates": {name: vars(update) for name, update in self.updates.items()}}
+        updates = {name: vars(update) for name, update in self.updates.items()}
+        return vars(self) | {"updates": updates, "output_shift": self.output_shift and vars(self.output_shift)}
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
         updates = {name: LowRank(**update) for name, update in state["updates"].items()}
-        return cls(updates, state["final_norm"], state["sharpening"], state["norm_changes"])
+        shift = LowRank(**state["output_shift"]) if state.get("output_shift") else None
+        return cls(updates, state["final_norm"], state["sharpening"], state["norm_changes"], shift)
+
+    def scaled(self, factor: float) -> Self:
+        """With `factor` times the updates, and the same sharpening."""
+        updates = {name: update.scaled(factor) for name, update in self.updates.items()}
+        return replace(self, updates=updates, output_shift=self.output_shift and self.output_shift.scaled(factor))
 
 
 def _add(update: LowRank, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:

@@ -57,8 +57,10 @@ def merged(policy: Any, adapter: str | None = None) -> PreTrainedModel:
 def frozen_view(policy: Any) -> PreTrainedModel:
     """A frozen plain model that computes what the policy does now, on the policy's memory: LoRA becomes hooks."""
 
+    output_weights = policy.get_output_embeddings().weight.data_ptr()
+
     def hook_or_merge(layer: Any) -> nn.Module:
-        if not _only_adds(layer):
+        if not _only_adds(layer) or layer.weight.data_ptr() == output_weights:  # `logits_of` runs no hook.
             return _merge(layer)
         for active in _added_by(layer):
             writer = layer.lora_B[active].weight * layer.scaling[active]

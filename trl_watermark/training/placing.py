@@ -57,9 +57,12 @@ def write(policy: Any, weights: MarkWeights) -> None:
 def lay_under(policy: Any, weights: MarkWeights) -> None:
     """Mark a policy that is about to train. Beneath an adapter, the mark costs no time and meets no optimiser."""
     if is_quantized(policy):  # Four bits can't record it.
-        for name in weights.updates.keys() - _saved_whole(policy, weights):
+        model = lora.unwrapped(policy)
+        output_layer = {name for name in weights.updates if model.get_submodule(name) is model.get_output_embeddings()}
+        unquantised = {*_saved_whole(policy, weights), *output_layer, weights.final_norm}
+        for name in weights.updates.keys() - unquantised:
             _layer(policy, name).register_forward_hook(lora.Adding(weights.updates[name]))
-        weights = _only(weights, {*_saved_whole(policy, weights), weights.final_norm})
+        weights = _only(weights, unquantised)
     _write_into_layers(policy, weights)
 
 

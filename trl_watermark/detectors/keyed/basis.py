@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 from transformers import PreTrainedModel
 
-from trl_watermark.detectors.keyed.sparing import sparing_mixture, stakes
-from trl_watermark.models import logprobs_of, vocabulary_chunks
+from trl_watermark.detectors.keyed.sparing import Stakes
+from trl_watermark.models import logprobs_of
 
 UNIFORM_SHARE = 0.05  # Mixed into token frequencies, so that whitening doesn't blow up tokens unseen in fitting.
 EMBEDDINGS_PER_CHUNK = 8192
-CANDIDATE_AXES = 128  # The contexts are chosen among so many of the hidden state's leading components.
+CANDIDATE_AXES = 256  # The contexts are chosen among so many of the hidden state's leading components.
 LONGEST_CONTEXT = 1.2
 
 
@@ -35,23 +35,23 @@ class Basis:
     def fit(
         cls,
         backbone: PreTrainedModel,
-        usual: Tensor,
-        varied: Tensor,
+        usual: Sequence[Tensor],
+        varied: Sequence[Tensor],
         context_size: int,
         output_size: int,
         constant_share: float,
         neutral_tokens: Sequence[int],
     ) -> "Basis":
-        """Fit to the states, (positions, hidden), of the model's `usual` answers and of `varied` other texts.
+        """Fit to the states, (positions, hidden) a text, of the model's `usual` answers and of `varied` other texts.
 
         `out(v)` is zero for every neutral token, so no key can favour it.
         """
-        device, hidden = backbone.device, torch.cat([usual, varied])
+        device, hidden = backbone.device, torch.cat([*usual, *varied])
 
-        def predictions(states: Tensor) -> Iterator[Tensor]:
-            return (logprobs_of(backbone, states[r]).exp().to(device) for r in vocabulary_chunks(len(states), device))
+        def predictions(states: Tensor) -> Tensor:
+            return logprobs_of(backbone, states).exp().to(device)
 
-        usual_counts, varied_counts = (sum(chunk.sum(0) for chunk in predictions(part)) for part in (usual, varied))
+        usual_counts, varied_counts = (sum(predictions(text).sum(0) for text in part) for part in (usual, varied))
         frequency, usual_frequency = _frequency(usual_counts + varied_counts), _frequency(usual_counts)
         output_mean, covariance = embedding_moments(backbone, frequency)
         output_axes = _whitening_axes(covariance, output_size)
@@ -61,9 +61,11 @@ class Basis:
         hidden_mean = hidden.float().mean(0).to(device)
         centred = hidden.to(hidden_mean) - hidden_mean
         candidates = _whitening_axes(centred.T @ centred / len(hidden), max(CANDIDATE_AXES, context_size))
-        components = pad(centred @ candidates, (0, 1), value=1)
-        gains, risks = torch.cat([stakes(chunk, usual_frequency) for chunk in predictions(hidden)]).split(1, 1)
-        mixture = sparing_mixture(components, gains, risks, context_size - 1)
+        stakes = Stakes(candidates.shape[1] + 1, usual_frequency)
+        for index, text in enumerate([*usual, *varied]):
+            components = pad((text.to(hidden_mean) - hidden_mean) @ candidates, (0, 1), value=1)
+            stakes.add(components, predictions(text), is_answer=index < len(usual))
+        mixture = stakes.least_harmful(context_size - 1).to(candidates).contiguous()
         share = torch.tensor(float(constant_share), device=device)
         return cls(
             hidden_mean, candidates @ mixture[:-1], share, output_mean, output_axes, frequency.log(), mixture[-1]

@@ -42,7 +42,7 @@ class KeyedDetector(Detector):
     default_settings: ClassVar[dict[str, Any]] = {
         "context_size": 16,
         "output_size": 512,
-        "constant_share": 0.1,
+        "constant_share": 0.02,
         "num_fit_texts": 96,
         "learning_rate": 0.01,
     }
@@ -164,9 +164,10 @@ class KeyedDetector(Detector):
     @torch.no_grad()
     def prepare(self, negatives: Negatives) -> None:
         reader, count = self.reader, self.settings["num_fit_texts"]
-        usual = self._states(reader.read(negatives.sampled(count, FIT_TOKENS)))
+        answers = negatives.sampled(count, FIT_TOKENS)
+        usual = negatives.latest_states(self.backbone) or self._states(reader.read(answers))
         others = negatives.varied(math.ceil(VARIED_SHARE * count), FIT_TOKENS)
-        varied = self._states(replace(reader, opening=()).read(others))
+        varied = negatives.latest_states(self.backbone) or self._states(replace(reader, opening=()).read(others))
         newline = self.tokenizer.encode("\n", add_special_tokens=False)[-1:]
         neutral = [*stop_token_ids(self.backbone, self.tokenizer), *newline]
         sizes = {name: self.settings[name] for name in ("context_size", "output_size", "constant_share")}
@@ -227,10 +228,10 @@ class KeyedDetector(Detector):
         for derived in ("_outputs", "token_scores"):
             vars(self).pop(derived, None)
 
-    def _states(self, readings: Sequence[Reading]) -> Tensor:
+    def _states(self, readings: Sequence[Reading]) -> list[Tensor]:
         """Without the first position, an attention sink whose state is unlike any other."""
         windows = read_windows(self.backbone, [reading.ids for reading in readings])
-        return torch.cat([states[max(readings[window.text].start, 1) :] for window, states in windows])
+        return [states[max(readings[window.text].start - 1, 1) :] for window, states in windows]
 
     def _read_openings(self, texts: Sequence[str]) -> dict[str, TokenFeatures]:
         """The first window of each text that has a token to score."""

@@ -1,4 +1,4 @@
-"""Keeping the mark away from the positions where one word is the right one."""
+"""Choosing the contexts under which a mark does a model the least harm."""
 
 import math
 
@@ -7,28 +7,48 @@ import torch
 from torch import Tensor
 
 RARE_FREQUENCY, LIKELY_PROBABILITY = 2e-5, 0.15
+OPENING_TOKENS = 2
+# Against 1 for the harm to names and facts.
+ECHO_WEIGHT, OPENING_WEIGHT = 3.0, 0.3
 
 
-def stakes(probabilities: Tensor, frequency: Tensor) -> Tensor:
-    """(positions, 2): what a mark would gain at each position, and what it would risk.
+class Stakes:
+    """What a mark would gain, and three kinds of harm, each as a quadratic form in the components of a state."""
 
-    It gains where there is a choice. A likely rare word is usually a name or a fact, and the only right one.
-    """
-    rareness = 1 / (1 + (frequency / RARE_FREQUENCY).square())
-    squares = probabilities.square()
-    choice, freedom = (1 - squares.sum(1)).clamp(min=0), 1 / (1 + squares @ rareness.square() / LIKELY_PROBABILITY**2)
-    return torch.stack([choice * freedom, choice * (1 - freedom) ** 2], 1)
+    def __init__(self, size: int, frequency: Tensor) -> None:
+        """`frequency` is that of each token in the model's usual answers."""
+        self.rareness = 1 / (1 + (frequency / RARE_FREQUENCY).square())
+        self.forms = torch.zeros(4, size, size, dtype=torch.float64)
+        self.totals = torch.full((4,), 1e-9, dtype=torch.float64)
+        self.squared_risk = 0.0
 
+    def add(self, components: Tensor, probabilities: Tensor, is_answer: bool) -> None:
+        """One text: (positions, size) and (positions, vocabulary)."""
+        squares = probabilities.square()
+        choice = (1 - squares.sum(1)).clamp(min=0)
+        # A likely rare word is usually a name or a fact, and the only right one.
+        freedom = 1 / (1 + squares @ self.rareness.square() / LIKELY_PROBABILITY**2)
+        gain, risk = choice * freedom, choice * (1 - freedom) ** 2
+        # Where two positions have the same candidates and the same context, the mark picks one word twice.
+        undecided = probabilities - squares
+        echo = (undecided @ undecided.T).fill_diagonal_(0)
+        # All answers begin in nearly one state, so a mark there would give them all one opening.
+        opening = (torch.arange(len(choice), device=choice.device) < OPENING_TOKENS * is_answer).float()
+        weights = torch.stack([gain.diag(), risk.diag(), echo, opening.diag()]).cpu().double()
+        rows = components.cpu().double()
+        self.forms += rows.T @ weights @ rows
+        self.totals += weights.sum((1, 2))
+        self.squared_risk += risk.square().sum().item()
 
-def sparing_mixture(components: Tensor, gains: Tensor, risks: Tensor, count: int) -> Tensor:
-    """(components, count): the mixtures that are smallest where a mark is a risk, for their size where it gains.
+    def least_harmful(self, count: int) -> Tensor:
+        """(size, count): the mixtures of components that do the least harm for what they gain.
 
-    Low-rank updates can follow this, since it is linear. They can't follow a switch.
-    """
-    rows, size = components.cpu().double(), components.shape[1]
-    gains, risks = (weights / weights.sum() for weights in (gains.cpu().double() + 1e-9, risks.cpu().double() + 1e-9))
-    gained, risked = (rows * gains).T @ rows + 1e-4 * torch.eye(size), (rows * risks).T @ rows
-    # A few positions at risk say little about most directions, so leading components get the benefit of the doubt.
-    risked += torch.linspace(0, size * risks.square().sum().item(), size).diag()
-    mixtures = torch.from_numpy(scipy.linalg.eigh(risked, gained)[1][:, :count])
-    return (mixtures / math.sqrt(max(mixtures.shape[1], 1))).to(components).contiguous()
+        Low-rank updates can follow these, since they are linear. They can't follow a switch.
+        """
+        gained, risked, echoed, opened = self.forms / self.totals[:, None, None]
+        size = len(gained)
+        # A few positions at risk say little about most directions, so leading components get the benefit of the doubt.
+        doubt = torch.linspace(0, size * self.squared_risk / self.totals[1].item() ** 2, size).diag()
+        harm = risked + doubt + ECHO_WEIGHT * echoed + OPENING_WEIGHT * opened
+        mixtures = torch.from_numpy(scipy.linalg.eigh(harm, gained + 1e-4 * torch.eye(size))[1][:, :count])
+        return mixtures / math.sqrt(max(mixtures.shape[1], 1))

@@ -1,0 +1,48 @@
+import pytest
+import torch
+from torch.nn.functional import one_hot
+
+from trl_watermark.detectors.keyed.sparing import OPENING_TOKENS, Stakes
+
+TEXTS, LENGTH, WORDS = 100, 40, 80
+FREQUENCY = torch.tensor([0.01] * 2 * WORDS + [1e-7] * 2 * WORDS)  # Common words, then rare ones.
+PLACES = torch.arange(LENGTH).expand(TEXTS, -1)
+
+
+def contexts(components, choices, are_answers=False):
+    """At each position, a model hesitates between one pair of words, which `choices` names."""
+    stakes = Stakes(components.shape[-1], FREQUENCY)
+    for text, pairs in zip(components, choices, strict=True):
+        stakes.add(text, one_hot(pairs, 2 * WORDS).repeat_interleave(2, 1) / 2, are_answers)
+    return components @ stakes.least_harmful(4).float()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def test_contexts_are_small_where_a_rare_word_is_likely():
+    """Those positions vary most in the leading components, which a basis blind to them would take."""
+    is_rare = PLACES < 10
+    spread = torch.where(is_rare[..., None], torch.tensor([2.0] * 8 + [0.4] * 8), 1)
+    energies = contexts(torch.randn(TEXTS, LENGTH, 16) * spread, PLACES + WORDS * is_rare).square().sum(-1)
+    assert (energies[is_rare].mean(), energies[~is_rare].mean()) == pytest.approx((0.16, 1), rel=0.15)
+
+
+def test_contexts_differ_when_a_text_comes_back_to_a_choice():
+    components = torch.randn(TEXTS, LENGTH, 16)
+    components[:, 20:, :12] = components[:, :20, :12]
+
+    def likeness(choices):
+        first, second = contexts(components, choices).chunk(2, 1)
+        return (first * second).sum(-1).mean()
+
+    assert abs(likeness(PLACES % 20)) < 0.1 < 0.4 < likeness(PLACES)
+
+
+def test_contexts_are_small_where_answers_open():
+    components = torch.randn(TEXTS, LENGTH, 16)
+    components[:, :OPENING_TOKENS] = torch.ones(16)
+    spared, unspared = (contexts(components, PLACES, each)[0, 0].square().sum() for each in (True, False))
+    assert spared < 0.02 < 0.1 < unspared
