@@ -25,6 +25,8 @@ from trl_watermark.evaluation.writer import CHAT, GREEDY, Writer
 from trl_watermark.models import load_causal_lm
 
 FIRST_TEST_ROW, FIRST_TEST_ITEM = 2850, 300  # The mark's settings were chosen on the rows and items before these.
+QUESTIONS_PER_FILE = 48
+SIDES = ("unmarked", "marked")
 OTHER_KINDS = {
     "stories": [
         f"Write a short story about {s}." for s in ("a lighthouse", "a lost dog", "two rivals", "a night train")
@@ -64,9 +66,14 @@ class Study:
         return json.loads(path.read_text())
 
     def answers(self, side: str) -> tuple[list[str], list[str]]:
-        """Two to each question: all the first ones, then all the second."""
-        questions = self.questions[: self.args.count if side == "marked" else self.args.compared] * 2
-        return questions, self.cached(f"answers-{side}", lambda: write(getattr(self, side), questions, 204))
+        """Two to each question: all the first ones, then all the second. A larger --count adds to those kept."""
+        questions, firsts, seconds = self.questions[: self.args.count], [], []
+        for start in range(0, len(questions), QUESTIONS_PER_FILE):
+            asked = questions[start : start + QUESTIONS_PER_FILE]
+            name = f"answers-{side}-{start}-{len(asked)}"
+            texts = self.cached(name, lambda asked=asked: write(getattr(self, side), asked * 2, 204))
+            firsts, seconds = firsts + texts[: len(asked)], seconds + texts[len(asked) :]
+        return questions * 2, firsts + seconds
 
     def scores(self, name: str, texts: list[str]) -> None:
         found, tokenizer = self.detector.detect(texts), self.detector.tokenizer
@@ -95,16 +102,21 @@ def detection(study: Study) -> None:
 
 
 def text(study: Study) -> None:
-    count, judge, sides = study.args.compared, Writer(*load_causal_lm(study.args.judge)), []
+    tokenizer, count = study.unmarked.tokenizer, study.args.count
+    sides = [study.answers(side)[1] for side in SIDES]
+    varieties = (quality.variety(texts[:count], texts[count:], tokenizer) for texts in sides)
+    print(table([change(quality.VARIETY, *varieties, SHARE), *quality.text_changes(*sides, tokenizer)]))
+
+
+def judge(study: Study) -> None:
+    count, model = study.args.judged, Writer(*load_causal_lm(study.args.judge))
     turns = [[{"role": "user", "content": question}] for question in study.questions[:count]]
-    for side in ("unmarked", "marked"):
-        texts = study.answers(side)[1]
-        first, second = texts[:count], texts[len(texts) // 2 :][:count]
-        judged = study.cached(f"judged-{side}", lambda first=first: quality.log_perplexities(judge, turns, first))
-        sides.append((first + second, quality.variety(first, second, judge.tokenizer), judged))
-    texts, varieties, judged = zip(*sides, strict=True)
-    changes = [change(quality.VARIETY, *varieties, SHARE), change(quality.JUDGED, *judged)]
-    print(table(changes + quality.text_changes(*texts, judge.tokenizer)))
+
+    def judged(side: str) -> list[float | None]:
+        texts = study.answers(side)[1][:count]
+        return study.cached(f"judged-{side}-{count}", lambda: quality.log_perplexities(model, turns, texts))
+
+    print(table([change(quality.JUDGED, *map(judged, SIDES))]))
 
 
 def outcomes(study: Study, side: str) -> dict[str, list[float]]:
@@ -139,7 +151,7 @@ def restored(study: Study) -> None:
 
 
 def main() -> None:
-    studies = {study.__name__: study for study in (unmarked, detection, text, accuracy, other_uses, restored)}
+    studies = {study.__name__: study for study in (unmarked, detection, text, judge, accuracy, other_uses, restored)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("studies", nargs="+", choices=studies)
@@ -148,8 +160,8 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, required=True)
     parser.add_argument("--starting-model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--judge", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--count", type=int, default=96, help="questions for the marked model")
-    parser.add_argument("--compared", type=int, default=48, help="of those, for the starting model too")
+    parser.add_argument("--count", type=int, default=150, help="questions")
+    parser.add_argument("--judged", type=int, default=48, help="of those, whose first answers the judge reads")
     parser.add_argument("--items", type=int, default=300, help="of each task")
     args = parser.parse_args()
     study = Study(args)

@@ -58,13 +58,21 @@ def detection_of_openings(
     prompts: Sequence[Asked] | None = None,
 ) -> list[Figure]:
     """Among the responses that reach each length. One that none reaches, or too short to judge, gets no value."""
-    figures, encoded = [], encode(texts, tokenizer)
-    for length in sorted(set(lengths)):
-        rows = [row for row, ids in enumerate(encoded) if len(ids) >= length]
-        openings = [tokenizer.decode(encoded[row][:length]) for row in rows]
-        found = _evidence(scorer, openings, None if prompts is None else [prompts[row] for row in rows])
+    figures, lengths = [], sorted(set(lengths))
+    openings = {
+        (row, length): tokenizer.decode(ids[:length])
+        for row, ids in enumerate(encode(texts, tokenizer))
+        for length in lengths
+        if len(ids) >= length
+    }
+    # Asked together, so that a detector can read a text's openings in one pass.
+    asked = None if prompts is None else [prompts[row] for row, _ in openings]
+    evidence = dict(zip(openings, _evidence(scorer, list(openings.values()), asked), strict=True))
+    for length in lengths:
+        reaching = [opening for opening in openings if opening[1] == length]
+        found = [evidence[opening] for opening in reaching]
         name = f"first {length} tokens" + ("" if prompts is None else f", {WITH_PROMPT}")
-        num_words = round(fmean(len(opening.split()) for opening in openings)) if rows else None
+        num_words = round(fmean(len(openings[opening].split()) for opening in reaching)) if reaching else None
         for figure in rates("detection", name, found, scorer.smallest_p_value):
             judged = figure if figure.too_short < figure.n else figure.but(value=None, low=None, high=None)
             figures.append(judged.but(num_tokens=length, num_words=num_words))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import batched
 
 import torch
 from torch import Tensor
@@ -10,9 +11,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl_watermark.evaluation.figures import Sample
 from trl_watermark.generation.drawing import nucleus
 from trl_watermark.generation.sampler import Processor, Samples, sample_in_batches
-from trl_watermark.models import context_length, last_hidden_states, logits_of, pad, rows_per_pass, vocabulary_chunks
+from trl_watermark.models import context_length, logits_of, vocabulary_chunks
+from trl_watermark.models.reading import shared_states_of
 
-MOST_TOKENS_A_PASS = 16_384
+TEXTS_PER_PREDICTION = 32
 
 type Ids = Sequence[int]
 
@@ -91,21 +93,15 @@ class Writer:
 
         Texts that differ only in their last token are read once, and only `places` meet the vocabulary.
         """
-        readers: dict[tuple[int, ...], list[int]] = {}
-        for row, text in enumerate(texts):
-            if places[row]:
-                readers.setdefault(tuple(text[:-1]), []).append(row)
+        rows = [row for row in range(len(texts)) if places[row]]
         results = [(torch.zeros(0), torch.zeros(0, dtype=torch.bool))] * len(texts)
-        for batch in self._batches(list(readers)):
-            ids, mask = pad(batch, self.model.device)
-            # The padding comes last, where no token of a causal model sees it, and a full mask is faster.
-            hidden = last_hidden_states(self.model, ids, torch.ones_like(mask))
-            rows = [(line, row) for line, read in enumerate(batch) for row in readers[read]]
-            wanted = [(line, place - 1, texts[row][place]) for line, row in rows for place in places[row]]
-            lines, columns, tokens = torch.tensor(wanted, device=ids.device).T
-            logprobs, hits = self._predicted(hidden[lines, columns], ids[lines, columns], tokens)
-            sizes = [len(places[row]) for _, row in rows]
-            for (_, row), *result in zip(rows, logprobs.split(sizes), hits.split(sizes), strict=True):
+        read = shared_states_of(self.model, [texts[row][:-1] for row in rows])
+        for batch in batched(((rows[index], hidden) for index, hidden in read), TEXTS_PER_PREDICTION):
+            states = torch.cat([hidden[[place - 1 for place in places[row]]] for row, hidden in batch])
+            pairs = [texts[row][place - 1 : place + 1] for row, _ in batch for place in places[row]]
+            logprobs, hits = self._predicted(states, *torch.tensor(pairs, device=states.device).T)
+            sizes = [len(places[row]) for row, _ in batch]
+            for (row, _), *result in zip(batch, logprobs.split(sizes), hits.split(sizes), strict=True):
                 results[row] = (result[0], result[1])
         return results
 
@@ -123,12 +119,3 @@ class Writer:
             logprobs.append(logits.log_softmax(-1).gather(1, tokens[chunk, None])[:, 0])
             hits.append(logits.argmax(-1) == tokens[chunk])
         return torch.cat(logprobs).cpu(), torch.cat(hits).cpu()
-
-    def _batches(self, texts: list[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]]:
-        """Of like lengths, the longest first, so that too little memory shows at once."""
-        texts, start = sorted(texts, key=len, reverse=True), 0
-        while start < len(texts):
-            length = len(texts[start])
-            size = rows_per_pass(length, self.model.device, MOST_TOKENS_A_PASS // length)
-            yield texts[start : start + size]
-            start += size

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
-from trl_watermark.models import decoder_of, rows_per_pass
+from trl_watermark.models import rows_per_pass
+from trl_watermark.models.reading import Opening
 
 
 def read_prompts(model: PreTrainedModel, ids: Tensor, mask: Tensor, cache: DynamicCache) -> Tensor:
@@ -19,18 +20,13 @@ def read_prompts(model: PreTrainedModel, ids: Tensor, mask: Tensor, cache: Dynam
     columns = torch.arange(width, device=ids.device)
     ids = ids.gather(1, (columns - lengths[:, None]) % width)  # Padded on the right, where causality hides it.
     shared = min(int((ids == ids[0]).all(0).cumprod(0).sum()), int(lengths.min()) - 1)
-    opening = DynamicCache()
-    if shared:
-        decoder_of(model)(ids[:1, :shared], cache=opening, use_cache=True)
+    opening = Opening(model, ids[:1, :shared])
 
     order = lengths.argsort(descending=True, stable=True)
     states, keys_and_values = [], []
     for start, end in pairwise(_group_bounds((lengths[order] - shared).tolist(), ids.device)):
-        rows, group = order[start:end], DynamicCache()
-        longest = int(lengths[rows[0]])
-        for index, layer in enumerate(opening.layers):
-            group.update(*(part.expand(len(rows), -1, -1, -1) for part in (layer.keys, layer.values)), index)
-        hidden = decoder_of(model)(ids[rows, shared:longest], cache=group, use_cache=True).last_hidden_state
+        rows = order[start:end]
+        hidden, group = opening.continued(ids[rows, shared : int(lengths[rows[0]])])
         states.append(hidden[range(len(rows)), lengths[rows] - shared - 1])
         sources = (columns - width + lengths[rows, None]).clamp(min=0)[:, None, :, None]
         layers = [(layer.keys, layer.values) for layer in group.layers]

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from trl_watermark.models import context_length, last_hidden_states, pad, rows_per_pass
+from trl_watermark.models import context_length
+from trl_watermark.models.reading import shared_states_of, states_of
 
 WINDOW_TOKENS = 512
-BATCH_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -38,16 +38,11 @@ def windows_of(text: int, length: int, size: int, overlap: int) -> Iterator[Wind
 def read_windows(
     backbone: PreTrainedModel, texts: Sequence[Sequence[int]], size: int = WINDOW_TOKENS, overlap: int | None = None
 ) -> Iterator[tuple[Window, Tensor]]:
-    """Each window with its hidden states, (len(window), hidden), longest first so that batches need little padding."""
+    """Each window with its hidden states, (len(window), hidden). A text's windows come in their order."""
     size = min(size, context_length(backbone))
     overlap = size // 8 if overlap is None else overlap
     windows = [window for text, ids in enumerate(texts) for window in windows_of(text, len(ids), size, overlap)]
-    windows.sort(key=len, reverse=True)
-    done = 0
-    while done < len(windows):
-        length = len(windows[done])
-        batch = windows[done : done + rows_per_pass(length, backbone.device, BATCH_TOKENS // length)]
-        ids, mask = pad([texts[window.text][window.begin : window.end] for window in batch], backbone.device)
-        for window, hidden in zip(batch, last_hidden_states(backbone, ids, mask), strict=True):
-            yield window, hidden[: len(window)]
-        done += len(batch)
+    firsts, others = ([window for window in windows if (window.start == 0) == first] for first in (True, False))
+    for group, read in ((firsts, shared_states_of), (others, states_of)):
+        for index, hidden in read(backbone, [texts[window.text][window.begin : window.end] for window in group]):
+            yield group[index], hidden
