@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from exact_answers import requests
 from transformers import set_seed
 
 from trl_watermark import Detector
@@ -137,6 +138,15 @@ def other_uses(study: Study) -> None:
         study.scores(kind, texts[16 * index : 16 * (index + 1)])
 
 
+def exact(study: Study) -> None:
+    for kind, (asked, num_tokens) in requests().items():
+        questions, right = [question for question, _ in asked], []
+        for side in SIDES:
+            texts = study.cached(f"{kind}-{side}", lambda: write(getattr(study, side), questions, num_tokens))  # noqa: B023
+            right.append(sum(is_right(text) for (_, is_right), text in zip(asked, texts, strict=True)))
+        print(f"{kind}: {right[0]} unmarked and {right[1]} marked, of {len(asked)}", flush=True)
+
+
 def restored(study: Study) -> None:
     for part in ("last-1", "down_proj"):
         model = RestoreAttack(part).apply(study.marked.model, study.detector.backbone)
@@ -151,7 +161,9 @@ def restored(study: Study) -> None:
 
 
 def main() -> None:
-    studies = {study.__name__: study for study in (unmarked, detection, text, judge, accuracy, other_uses, restored)}
+    studies = {
+        study.__name__: study for study in (unmarked, detection, text, judge, accuracy, other_uses, exact, restored)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("studies", nargs="+", choices=studies)
