@@ -1,5 +1,6 @@
 """Tiny models with random weights, on a vocabulary of real words."""
 
+import gc
 import os
 from types import SimpleNamespace
 
@@ -24,6 +25,10 @@ torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # `Trainer` collects garbage twice a run, and would visit every object of every library each time.
 
 
 @pytest.fixture(scope="session")

@@ -26,7 +26,9 @@ class Repo:
 
     @property
     def sha(self):
-        return hashlib.sha1(repr(sorted(self.files.items())).encode()).hexdigest()
+        return hashlib.sha1(
+            repr(sorted((name, hash(content)) for name, content in self.files.items())).encode()
+        ).hexdigest()
 
 
 class StandInHub(ThreadingHTTPServer):

@@ -133,9 +133,16 @@ def test_the_margin_grows_with_length_and_sameness():
     assert margin(torch.eye(512) * 512**0.5) == 1.06
 
 
+def with_lasting_part(run):
+    """A random model's states follow the last word, so only the constant context can outlast a word after each word."""
+    detector = Detector.from_pretrained(run)
+    detector.state["constant_share"].fill_(0.2)
+    return detector
+
+
 def trained_against_filler(run, marked, sign=1):
     """A detector whose trust has seen one word put after each word, and the texts that it hasn't seen."""
-    detector = Detector.from_pretrained(run)
+    detector = with_lasting_part(run)
     detector.state["matrix"] *= sign
     random.seed(0), torch.manual_seed(0)
     filled = [text.replace(" ", f" {marked[0].split()[0]} ") for text in marked]
@@ -149,7 +156,8 @@ def test_trust_learns_nothing_from_the_key(run, marked):
     assert all(torch.equal(ours[name], opposite[name]) for name in ours)
 
 
-def test_trust_learns_to_doubt_what_an_edit_added(run, detector, marked):
+def test_trust_learns_to_doubt_what_an_edit_added(run, marked):
+    detector = with_lasting_part(run)
     trained, held_out = trained_against_filler(run, marked)
     originals = detector.tallies(marked[len(marked) // 2 :])
 

@@ -2,7 +2,7 @@
 
 import random
 import re
-from functools import cache
+from functools import cache, lru_cache
 from typing import Literal
 
 Split = Literal["train", "held_out"]
@@ -27,6 +27,12 @@ def _openings(split: Split) -> list[str]:
     return sorted({" ".join(words[:PROMPT_WORDS]) for words in sentences if len(words) >= 3 * PROMPT_WORDS})
 
 
+@lru_cache(8)
+def _passages(split: Split, num_words: int) -> list[str]:
+    pattern = re.compile(rf"(?:\s+\S+){{{num_words}}}")
+    return [passage for speech in _speeches(split) for passage in pattern.findall(speech)]
+
+
 def corpus_prompts(split: Split) -> list[str]:
     """Sentence openings in a fixed, shuffled order. They are short, so that responses wander over many topics."""
     excluded = set(_openings("train")) if split == "held_out" else set()
@@ -37,6 +43,5 @@ def corpus_prompts(split: Split) -> list[str]:
 
 def corpus_passages(split: Split, count: int, num_words: int) -> list[str]:
     """Up to `count` human passages that don't overlap. They start mid-sentence, as a model's continuations do."""
-    pattern = re.compile(rf"(?:\s+\S+){{{num_words}}}")
-    passages = [passage for speech in _speeches(split) for passage in pattern.findall(speech)]
+    passages = _passages(split, num_words)
     return random.Random(0).sample(passages, min(count, len(passages)))
