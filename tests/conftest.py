@@ -31,6 +31,10 @@ def pytest_collection_finish():
     gc.freeze()  # `Trainer` collects garbage twice a run, and would visit every object of every library each time.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or extension modules report what was frozen as leaked.
+
+
 @pytest.fixture(scope="session")
 def words():
     return common_words()
