@@ -30,6 +30,17 @@ def test_contexts_are_small_where_a_rare_word_is_likely():
     assert (energies[is_rare].mean(), energies[~is_rare].mean()) == pytest.approx((0.16, 1), rel=0.15)
 
 
+def test_a_mark_is_a_risk_only_where_a_rare_word_is_likely():
+    def gain_and_risk(probabilities):
+        stakes = Stakes(1, torch.tensor([0.5, 0.5, 1e-7]))
+        stakes.add(torch.ones(1, 1), torch.tensor([probabilities]), is_answer=False)
+        return stakes.totals[:2].tolist()
+
+    common, rare, certain = map(gain_and_risk, ([0.5, 0.5, 0.0], [0.25, 0.25, 0.5], [1.0, 0.0, 0.0]))
+    assert common == pytest.approx([0.5, 0], abs=1e-3) and certain == pytest.approx([0, 0], abs=1e-3)
+    assert rare[1] > 0.5 > 0.06 > rare[0]
+
+
 def test_contexts_differ_when_a_text_comes_back_to_a_choice():
     components = torch.randn(TEXTS, LENGTH, 16)
     components[:, 20:, :12] = components[:, :20, :12]
