@@ -23,7 +23,7 @@ from trl_watermark.evaluation.detection import detection_of_openings
 from trl_watermark.evaluation.figures import SHARE, change, table
 from trl_watermark.evaluation.tasks import load_tasks, task_changes, task_outcomes
 from trl_watermark.evaluation.writer import CHAT, GREEDY, Writer
-from trl_watermark.models import load_causal_lm
+from trl_watermark.models import load_causal_lm, load_tokenizer
 
 FIRST_TEST_ROW, FIRST_TEST_ITEM = 2850, 300  # The mark's settings were chosen on the rows and items before these.
 QUESTIONS_PER_FILE = 48
@@ -103,7 +103,7 @@ def detection(study: Study) -> None:
 
 
 def text(study: Study) -> None:
-    tokenizer, count = study.unmarked.tokenizer, study.args.count
+    tokenizer, count = load_tokenizer(study.args.starting_model), study.args.count
     sides = [study.answers(side)[1] for side in SIDES]
     varieties = (quality.variety(texts[:count], texts[count:], tokenizer) for texts in sides)
     print(table([change(quality.VARIETY, *varieties, SHARE), *quality.text_changes(*sides, tokenizer)]))

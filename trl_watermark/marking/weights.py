@@ -73,7 +73,7 @@ class MarkWeights:
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
         updates = {name: LowRank(**update) for name, update in state["updates"].items()}
-        shift = LowRank(**state["output_shift"]) if state.get("output_shift") else None
+        shift = LowRank(**state["output_shift"]) if state["output_shift"] else None
         return cls(updates, state["final_norm"], state["sharpening"], state["norm_changes"], shift)
 
     def scaled(self, factor: float) -> Self:

@@ -70,8 +70,8 @@ def _opening(model: PreTrainedModel, sequences: Sequences) -> Opening | None:
     if len(sequences) < 2 or model.device.type != "cpu":
         return None
     shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False))]
-    if len(shared) <= LEAST_OPENING or {type(layer) for layer in DynamicCache(config=model.config).layers} != {
-        DynamicLayer
-    }:
+    if len(shared) <= LEAST_OPENING:
+        return None
+    if {type(layer) for layer in DynamicCache(config=model.config).layers} != {DynamicLayer}:
         return None
     return Opening(model, torch.tensor([shared[:-1]]))  # Every sequence keeps a token of its own.
