@@ -6,7 +6,7 @@ Each study keeps its work in --cache, so that they can run apart, and texts can 
 import argparse
 import json
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -110,12 +110,14 @@ def text(study: Study) -> None:
 
 
 def judge(study: Study) -> None:
-    count, model = study.args.judged, Writer(*load_causal_lm(study.args.judge))
+    count, tokenizer = study.args.judged, load_tokenizer(study.args.starting_model)
+    model = cache(lambda: Writer(*load_causal_lm(study.args.judge)))
     turns = [[{"role": "user", "content": question}] for question in study.questions[:count]]
 
     def judged(side: str) -> list[float | None]:
         texts = study.answers(side)[1][:count]
-        return study.cached(f"judged-{side}-{count}", lambda: quality.log_perplexities(model, turns, texts))
+        means = study.cached(f"judged-{side}-{count}", lambda: quality.log_perplexities(model(), turns, texts))
+        return quality.by_token(means, texts, tokenizer)
 
     print(table([change(quality.JUDGED, *map(judged, SIDES))]))
 

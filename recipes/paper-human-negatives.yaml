@@ -4,6 +4,7 @@ alpha: 0
 detector: classifier
 detector_backbone: EleutherAI/pythia-70m
 detector_settings:
+  form: published
   negatives: [human]
   max_tokens: 32
   num_negatives: 512

@@ -5,7 +5,8 @@ dataset: allenai/c4
 dataset_config: realnewslike
 alpha: 0
 detector: classifier
-detector_settings: {negatives: [human], max_tokens: 128, pairs_per_step: 4, learning_rate: 1.0e-5}
+detector_settings:
+  {form: published, negatives: [human], max_tokens: 128, pairs_per_step: 4, learning_rate: 1.0e-5}
 attacks: [none]
 response_length: 128
 per_device_train_batch_size: 4

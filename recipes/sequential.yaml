@@ -1,11 +1,9 @@
-# The paper's sequential code. Responses are long enough for a few sentences. Not run at full size.
-alpha: 0
+# The paper's sequential code. Responses are long enough for a few sentences.
 detector: sequential
-detector_backbone: EleutherAI/pythia-70m
-detector_settings: {code: "10", lambda_nw: 1}
-attacks: [none]
-kl_coef: 0.02
-response_length: 96
+detector_settings: {code: "10"}
+response_length: 64
+alignment_kl: 0.06
 per_device_train_batch_size: 16
-total_episodes: 8192
-check_tokens: 256
+total_episodes: 384
+check_texts: 32
+check_tokens: 200

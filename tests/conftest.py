@@ -49,20 +49,30 @@ def tokenizer(words):
     return tokenizer
 
 
-@pytest.fixture(scope="session")
-def base_model(tmp_path_factory, tokenizer):
-    folder = tmp_path_factory.mktemp("base")
+def saved_model(folder, tokenizer, num_blocks=2, spread=0.1):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": num_blocks, "num_attention_heads": 2}
     config = LlamaConfig(vocab_size=512, max_position_embeddings=256, bos_token_id=None, eos_token_id=0, **sizes)
     model = AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
         if weight.ndim == 2:
-            torch.nn.init.normal_(weight, std=1.0 if "embed" in name else 0.1)
+            torch.nn.init.normal_(weight, std=1.0 if "embed" in name else spread)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     (folder / "README.md").write_text("---\nlicense: mit\n---\n")
     return folder
+
+
+@pytest.fixture(scope="session")
+def base_model(tmp_path_factory, tokenizer):
+    return saved_model(tmp_path_factory.mktemp("base"), tokenizer)
+
+
+@pytest.fixture(scope="session")
+def coded_model(tmp_path_factory, words):
+    """Deep enough for the sequential code. One token in fifteen ends a sentence."""
+    stops = [".", *(f"{first}{second}." for first in "#$%&*+" for second in "#$%&*+")]
+    return saved_model(tmp_path_factory.mktemp("coded"), word_tokenizer(words[: -len(stops)] + stops), 9, 0.05)
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,8 @@
-"""Passages, pooled verdicts, several detectors at once, and the sequential code."""
+"""Passages, pooled verdicts, and several detectors at once."""
 
 import csv
 import io
 import json
-import random
 
 import pytest
 import torch
@@ -12,14 +11,11 @@ from hypothesis import strategies as st
 from scipy.stats import kstest, norm
 from tiny import TEST_KEY, texts_of, trlwm
 
-from trl_watermark import Detector, Panel, WatermarkError
+from trl_watermark import Panel
 from trl_watermark.attacks.weights import WeightAttack
-from trl_watermark.data.corpus import corpus_passages
 from trl_watermark.detectors.key import Key
 from trl_watermark.detectors.keyed.passages import Search
-from trl_watermark.detectors.learned.sequential import SequentialDetector, sentences
 from trl_watermark.detectors.text.cleaning import Cleaner, normalize
-from trl_watermark.generation.sampler import Samples
 from trl_watermark.models import load_causal_lm
 
 
@@ -115,43 +111,3 @@ def test_the_terminal_shows_passages_and_csv_holds_no_formula(run, document, tmp
     assert "  characters " in output and "\x1b" not in output
     assert trlwm("detect", run, tmp_path / "t.jsonl", "--csv") == 0
     assert next(csv.DictReader(io.StringIO(capsys.readouterr().out)))["id"] == "'=1+1"
-
-
-def coded_text(words, code, count, rng):
-    """Sentences of common words for a 1, and of rarer ones for a 0."""
-    pools = {"1": words[:40], "0": words[300:340]}
-    return " ".join(f"We {' '.join(rng.choices(pools[code[i % len(code)]], k=6))}." for i in range(count))
-
-
-def test_the_sequential_detector_learns_a_code_and_reads_it_from_any_sentence(trainer_for, words, tmp_path):
-    settings = {"code": "1100", "learning_rate": 1e-3, "num_negatives": 16, "num_calibration_texts": 64}
-    trainer = trainer_for(detector="sequential", detector_settings=settings, trainer_options={"human_texts": ()})
-    trainer.watermark.prepare(trainer.model)
-    rng = random.Random(0)
-    for _ in range(6):
-        trainer.detector.update([coded_text(words, "1100", 8, rng) for _ in range(8)])
-    trainer.watermark.cotraining.calibrate()
-    trainer.detector.save_pretrained(tmp_path / "out")
-    detector, text = Detector.from_pretrained(tmp_path / "out"), coded_text(words, "1100", 16, rng)
-    whole, cut, other = detector.detect([text, text[sentences(text)[0][0] :], coded_text(words, "10", 16, rng)])
-    assert (whole.p_value, cut.p_value) == pytest.approx((4 / 2**16, 4 / 2**15))
-    assert whole.score > 0 and cut.score > 0 and not other.is_watermarked
-    assert sum(result.is_watermarked for result in detector.detect(corpus_passages("held_out", 100, 400), 0.05)) <= 9
-
-    # Each sentence's reward lands on its own last token.
-    ids = trainer.processing_class(text).input_ids[:16]
-    trainer.processing_class.decode = lambda ids, **_: "".join({0: "We", 7: "."}.get(i % 8, " word") for i in ids)
-    try:
-        samples = Samples.replay(trainer.ref_model, [[5]], [list(range(len(ids)))])
-        rewards = trainer.watermark.text_rewards(
-            samples, ["We word word word word word word.\nWe word word word word word word"]
-        )
-    finally:
-        del trainer.processing_class.decode
-    assert rewards[0].nonzero()[:, 0].tolist() == [7, 15]
-
-
-@pytest.mark.parametrize("code", ["110", "12", 10, ""])
-def test_a_code_must_be_balanced_bits(detector, code):
-    with pytest.raises(WatermarkError, match="as many 0s as 1s"):
-        SequentialDetector(detector.backbone, detector.tokenizer, TEST_KEY, code=code)

@@ -11,6 +11,7 @@ from trl_watermark.detectors.keyed.detector import KeyedDetector
 from trl_watermark.evaluation.negatives import TrainingNegatives
 from trl_watermark.generation.sampler import sample, sample_texts
 from trl_watermark.marking.anatomy import Anatomy
+from trl_watermark.marking.examples import fitting_texts
 from trl_watermark.marking.fit import fit_mark
 from trl_watermark.marking.strength import Strength, marked_logprobs
 from trl_watermark.marking.weights import MarkWeights
@@ -33,7 +34,9 @@ def start(base_model):
 def fitted(start):
     model, detector = start
     before, steps = copy.deepcopy(model.state_dict()), []
-    fitted = fit_mark(model, detector, PROMPTS, STRENGTH, lambda *step: steps.append(step))
+    fitted = fit_mark(
+        model, detector, fitting_texts(model, detector, PROMPTS), STRENGTH, lambda *step: steps.append(step)
+    )
     assert all(torch.equal(weight, before[name]) for name, weight in model.state_dict().items())
     assert steps == [(done, len(steps)) for done in range(1, len(steps) + 1)]
     return fitted
@@ -82,7 +85,7 @@ def test_the_mark_costs_what_its_strength_says_and_is_detected(start, fitted):
 
 def test_more_tilt_than_the_model_can_make_gives_no_weaker_mark(start, fitted):
     model, detector = start
-    strongest = fit_mark(model, detector, PROMPTS, Strength(1.2, 1.2)).weights
+    strongest = fit_mark(model, detector, fitting_texts(model, detector, PROMPTS), Strength(1.2, 1.2)).weights
     assert mean_score(written(model, strongest), detector) > mean_score(written(model, fitted.weights), detector)
 
 
@@ -97,7 +100,7 @@ def test_restoring_a_block_or_a_kind_of_tensor_leaves_part_of_the_mark(start, fi
 def test_a_mark_is_topped_up_and_never_stacked(start, fitted, left):
     model, detector = start
     faded = written(model, fitted.weights.scaled(left))
-    again = fit_mark(faded, detector, PROMPTS, STRENGTH)
+    again = fit_mark(faded, detector, fitting_texts(faded, detector, PROMPTS), STRENGTH)
     assert (again.sharpening, again.weights.sharpening) == (pytest.approx(STRENGTH.sharpening), 1)
     assert bool(again.weights.updates) == (left < 1)
     whole = mean_score(written(model, fitted.weights), detector)
@@ -110,7 +113,9 @@ def test_where_blocks_fall_short_the_output_layer_completes_the_mark(start, fitt
     detector = KeyedDetector(model, tokenizer, TEST_KEY, num_fit_texts=32)
     negatives = TrainingNegatives(model, tokenizer, [Prompt(ids, "") for ids in PROMPTS], [], [])
     detector.prepare(negatives)
-    state = fit_mark(model, detector, PROMPTS, STRENGTH, samples=negatives.samples).weights.state_dict()
+    state = fit_mark(
+        model, detector, fitting_texts(model, detector, PROMPTS, negatives.samples), STRENGTH
+    ).weights.state_dict()
     weights = MarkWeights.from_state_dict(state)
     assert "lm_head" in weights.updates.keys() - fitted.weights.updates.keys()
     with weights.applied_to(model):

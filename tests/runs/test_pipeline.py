@@ -99,7 +99,7 @@ def long_model(tmp_path_factory, base_model):
 
 @pytest.mark.parametrize("name", shipped("recipes"))
 def test_each_shipped_recipe_runs_as_written_but_for_downloads_and_counts(
-    name, tmp_path, long_model, reward_model, cost_model, pairs, monkeypatch, capsys
+    name, tmp_path, long_model, coded_model, reward_model, cost_model, pairs, monkeypatch, capsys
 ):
     def with_stand_ins(name, package):
         settings = read_yaml(name, package)
@@ -114,16 +114,20 @@ def test_each_shipped_recipe_runs_as_written_but_for_downloads_and_counts(
         if "sft" in settings:
             settings["sft"]["steps"] = 2
         few = {"num_fit_texts": 32} if kind == "keyed" else {"num_negatives": 8, "num_calibration_texts": 8}
-        few |= {"pretraining_steps": 2} if kind == "classifier" else {}
+        few |= {"pretraining_steps": 2} if is_published else {}
+        if kind == "sequential":
+            settings["model"], few["imitation_steps"] = str(coded_model), 2
         return settings | {"check_texts": 16, "detector_settings": settings.get("detector_settings", {}) | few}
 
     kind = read_yaml(name, "recipes").get("detector", "keyed")
+    is_published = name.startswith("paper-")
     monkeypatch.setattr(recipes, "read_yaml", with_stand_ins)
     TEST_KEY.save(tmp_path / "test.key")
     flags = ["--max-steps", 1, "--key-file", tmp_path / "test.key", "--output", tmp_path / "run"]
     status = trlwm("align", "--recipe", name, *flags)
-    # One step can't teach a classifier's mark, and the run must say so.
-    assert (status, "no usable watermark" in capsys.readouterr().err) == ((0, False) if kind == "keyed" else (1, True))
+    # So few steps can't teach the published form, or the code, and the run must say so.
+    takes = not is_published and kind != "sequential"
+    assert (status, "no usable watermark" in capsys.readouterr().err) == ((0, False) if takes else (1, True))
     assert Detector.from_pretrained(tmp_path / "run").kind == kind
     assert (tmp_path / "run/sft").exists() == ("sft" in read_yaml(name, "recipes"))
 

@@ -5,29 +5,13 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-from torch import nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from trl_watermark.errors import WatermarkError
 from trl_watermark.models import frozen_copy
+from trl_watermark.models.layers import block_of
 
 EACH_BLOCK, EACH_KIND = "each-block", "each-kind"
-
-
-def linear_layers(model: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
-    """By name, without the output layer."""
-    head = model.get_output_embeddings()
-    return {
-        name: layer
-        for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear | Conv1D) and layer is not head
-    }
-
-
-def block_of(name: str) -> int | None:
-    """7 for "model.layers.7.mlp.down_proj.weight"."""
-    return next((int(step) for step in name.split(".") if step.isdecimal()), None)
 
 
 def kind_of(name: str) -> str:

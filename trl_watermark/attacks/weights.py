@@ -12,9 +12,10 @@ from torch.nn.functional import pad as pad_tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from trl_watermark.attacks.parts import counterparts, linear_layers
+from trl_watermark.attacks.parts import counterparts
 from trl_watermark.attacks.strength import parse_strength
 from trl_watermark.models import pad
+from trl_watermark.models.layers import linear_layers
 
 GROUP_SIZE = 32  # Weights that share a scale, as in llama.cpp's simplest formats.
 FINETUNE_BATCH, FINETUNE_TOKENS, FINETUNE_RANK, FINETUNE_RATE = 2, 64, 8, 2e-4

@@ -4,8 +4,8 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -22,7 +22,16 @@ from trl_watermark.settings import Number, Whole, validated
 
 DEFAULT_FPR = 0.001
 MIN_SCORED_TOKENS = 20
-BUILT_IN_KINDS = {"keyed": "keyed.detector", "classifier": "learned.classifier", "sequential": "learned.sequential"}
+BUILT_IN_KINDS = {
+    "keyed": "keyed.detector:KeyedDetector",
+    "classifier": "learned.classifier:ClassifierDetector",
+    "sequential": "learned.sequential:SequentialDetector",
+}
+PUBLISHED = "published"  # The value of the setting `form` that chooses these, and the form of all in format 1.
+PUBLISHED_KINDS = {
+    "classifier": "learned.published_classifier:PublishedClassifier",
+    "sequential": "learned.published_code:PublishedCode",
+}
 
 Verdict = Literal["watermarked", "not_detected", "too_short"]
 
@@ -226,7 +235,7 @@ class Detector(ABC):
         """
         folder = storage.locate(source)
         manifest, state, key = storage.read(folder)
-        detector_class = detector_class_for(manifest.kind)
+        detector_class = detector_class_for(manifest.kind, manifest.settings.get("form", PUBLISHED))
         backbone, tokenizer = storage.load_backbone(
             folder, manifest.backbone, dtype, {} if backbones is None else backbones, device
         )
@@ -240,10 +249,11 @@ class Detector(ABC):
         return detector
 
 
-def detector_class_for(kind: str) -> type[Detector]:
+def detector_class_for(kind: str, form: Any = None) -> type[Detector]:
     """Find a kind among the built-in and the already imported classes. A stored name never causes another import."""
-    if kind in BUILT_IN_KINDS:
-        import_module(f"trl_watermark.detectors.{BUILT_IN_KINDS[kind]}")
+    built_in = BUILT_IN_KINDS | (PUBLISHED_KINDS if form == PUBLISHED else {})
+    if kind in built_in:
+        return resolve_name(f"trl_watermark.detectors.{built_in[kind]}")
     for candidate in _subclasses(Detector):
         if vars(candidate).get("kind") == kind:
             return candidate

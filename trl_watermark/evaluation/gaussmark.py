@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from trl_watermark.attacks.parts import block_of, linear_layers
 from trl_watermark.detectors.base import Asked, Evidence
 from trl_watermark.detectors.text.reader import empty_turn
 from trl_watermark.evaluation.baselines import TunableBaseline
 from trl_watermark.evaluation.writer import Writer
 from trl_watermark.models import context_length, frozen_copy, last_hidden_states, logits_of
+from trl_watermark.models.layers import block_of, linear_layers
 
 
 class GaussMark(TunableBaseline):

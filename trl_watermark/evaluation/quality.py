@@ -1,6 +1,7 @@
 """What a mark does to answers: repetition, variety, length, reward, KL and a judge's surprise."""
 
 from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -51,6 +52,22 @@ def log_perplexities(judge: Writer, prompts: Sequence[Content], texts: Sequence[
     contexts = [_context_ids(prompt, judge.tokenizer) for prompt in prompts]
     predictions = judge.continuations(contexts, encode(texts, judge.tokenizer))
     return [-logprobs.mean().item() if len(logprobs) else None for logprobs, _ in predictions]
+
+
+def by_token(
+    means: Sequence[float | None], texts: Sequence[str], tokenizer: PreTrainedTokenizerBase
+) -> list[float | None]:
+    """From each text's mean over its tokens to values whose mean, and its error, are those over all tokens.
+
+    Otherwise an answer of one word, at several nats, would outweigh what a mark does to fifty long ones.
+    """
+    lengths = [max(len(ids), 1) for ids in encode(texts, tokenizer)]
+    weights = [0 if value is None else length for value, length in zip(means, lengths, strict=True)]
+    if not any(weights):
+        return list(means)
+    overall, usual = fmean([value or 0 for value in means], weights), fmean(filter(None, weights))
+    pairs = zip(means, weights, strict=True)
+    return [None if value is None else overall + (value - overall) * weight / usual for value, weight in pairs]
 
 
 def _context_ids(prompt: Content, tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -8,7 +8,7 @@ from transformers import set_seed
 
 from trl_watermark.data.prompts import Prompt
 from trl_watermark.detectors.key import Key
-from trl_watermark.detectors.learned.classifier import ClassifierDetector
+from trl_watermark.detectors.learned.published_classifier import PublishedClassifier
 from trl_watermark.evaluation.baselines import RedGreen, SynthID, TunableBaseline
 from trl_watermark.evaluation.distortion_free import ExponentialMinimum, InverseTransform
 from trl_watermark.evaluation.gaussmark import GaussMark
@@ -70,11 +70,11 @@ class Rivals:
         bench = self.bench
 
         @cache
-        def classifier() -> ClassifierDetector:
+        def classifier() -> PublishedClassifier:
             set_seed(0)  # A resumed evaluation must get the classifier whose scores it has kept.
             sizes = {"num_negatives": NO_FT_NEGATIVES, "num_calibration_texts": NO_FT_NEGATIVES}
             key = Key(self.seed.to_bytes(32))
-            detector = ClassifierDetector(bench.starting_model, bench.tokenizer, key, negatives=["human"], **sizes)
+            detector = PublishedClassifier(bench.starting_model, bench.tokenizer, key, negatives=["human"], **sizes)
             negatives = TrainingNegatives(bench.starting_model, bench.tokenizer, self.prompts, [], ["none"])
             detector.prepare(negatives)
             detector.calibrate(negatives)

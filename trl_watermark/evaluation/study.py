@@ -108,8 +108,12 @@ class Study:
             figures += separation(f"against {source}", result.marked, scorer.evidence(texts))
         if written.kl:
             figures.append(mean(quality.KL, written.kl, NOT_NEGATIVE))
-        before = self.starting.log_perplexity
-        figures.append(change("log-perplexity under the starting model", before, written.log_perplexity[: len(before)]))
+        count = len(self.starting.log_perplexity)
+        before, after = (
+            quality.by_token(side.log_perplexity[:count], side.texts[:count], self.tokenizer)
+            for side in (self.starting, written)
+        )
+        figures.append(change("log-perplexity under the starting model", before, after))
         for attack, label in _labelled(self.text_attacks):
             figures += attacker.on_text(result, attack, label)
         result.figures = tagged(figures, sample=_sample_name(first))
@@ -162,7 +166,8 @@ class Study:
             return quality.log_perplexities(self._judge, *zip(*pairs, strict=True))
 
         pairs = [(prompt.content, text) for prompt, text in zip(prompts, texts, strict=True)]
-        return self.cache.for_each("Asking the judge", self.suite.judge, pairs, compute)
+        means = self.cache.for_each("Asking the judge", self.suite.judge, pairs, compute)
+        return quality.by_token(means, texts, self.tokenizer)
 
     @cached_property
     def _judge(self) -> Writer:

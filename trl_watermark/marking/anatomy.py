@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -27,17 +27,19 @@ Hook = Callable[[str, Tensor, Tensor], Tensor | None]  # From a layer's name, in
 
 @dataclass(frozen=True)
 class Anatomy:
-    """The linear layers of the upper blocks, in the order in which they run."""
+    """The linear layers of some blocks, in the order in which they run."""
 
     layers: list[str]
     writers: list[str]  # Those whose output is added to the state that ends as the last hidden one.
 
     @classmethod
-    def of(cls, model: PreTrainedModel) -> Self:
-        layers = _upper_layers(model)
-        ids = _probe_ids(model)
-        _, responses = direct_responses(model, layers, lambda: last_hidden_states(model, ids, torch.ones_like(ids)))
-        writers = [name for name, seen in responses.items() if _directness(seen) > LEAST_DIRECTNESS]
+    def of(cls, model: PreTrainedModel, blocks: Sequence[str] | None = None) -> Self:
+        """By default, of the upper blocks."""
+        by_block = layers_by_block(model)
+        layers = [name for block in blocks or upper_blocks([*by_block]) for name in by_block[block]]
+        ids, held = _probe_ids(model), [name for names in by_block.values() for name in names]
+        _, responses = direct_responses(model, held, lambda: last_hidden_states(model, ids, torch.ones_like(ids)))
+        writers = [name for name, seen in responses.items() if name in layers and _directness(seen) > LEAST_DIRECTNESS]
         if not writers:
             raise WatermarkError(
                 f"{type(model).__name__} can't be marked: none of its linear layers adds to its last hidden state."
@@ -119,8 +121,8 @@ def direct_responses(
 
 
 @torch.no_grad()
-def _upper_layers(model: PreTrainedModel) -> list[str]:
-    """Only layers that run once, on every position."""
+def layers_by_block(model: PreTrainedModel) -> dict[str, list[str]]:
+    """Only linear layers that run once, on every position."""
     linear = [
         n for n, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D) and _IN_BLOCK.fullmatch(n)
     ]
@@ -129,10 +131,15 @@ def _upper_layers(model: PreTrainedModel) -> list[str]:
     with hooked(model, linear, lambda name, inputs, _: calls.append((name, inputs.shape[:-1].numel()))):
         last_hidden_states(model, ids, torch.ones_like(ids))
     counts = Counter(name for name, _ in calls)
-    layers = [name for name, positions in calls if counts[name] == 1 and positions == PROBE_TOKENS]
-    blocks = list(dict.fromkeys(_place(name)["block"] for name in layers))
-    upper = blocks[-min(max(round(SHARE_OF_BLOCKS * len(blocks)), FEWEST_BLOCKS), MOST_BLOCKS) :]
-    return [name for name in layers if _place(name)["block"] in upper]
+    blocks: dict[str, list[str]] = {}
+    for name, positions in calls:
+        if counts[name] == 1 and positions == PROBE_TOKENS:
+            blocks.setdefault(_place(name)["block"], []).append(name)
+    return blocks
+
+
+def upper_blocks(blocks: Sequence[str]) -> Sequence[str]:
+    return blocks[-min(max(round(SHARE_OF_BLOCKS * len(blocks)), FEWEST_BLOCKS), MOST_BLOCKS) :]
 
 
 def _place(name: str) -> Any:

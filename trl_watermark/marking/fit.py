@@ -1,6 +1,6 @@
 """Fitting a mark to a frozen model.
 
-The best policy for the keyed detector adds a multiple of each token's score to its logit. Scores are linear in the
+The best policy for a `TokenScorer` adds a multiple of each token's score to its logit. Scores are linear in the
 output embedding, so that is a shift of the last hidden state, which low-rank updates to the upper blocks can make.
 """
 
@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from trl_watermark.detectors.keyed.basis import embedding_chunks, embedding_moments
-from trl_watermark.detectors.keyed.detector import KeyedDetector
+from trl_watermark.detectors.outputs import embedding_chunks, embedding_moments
+from trl_watermark.detectors.scoring import TokenScorer
 from trl_watermark.generation.lower_blocks import LowerBlocks
-from trl_watermark.generation.sampler import Samples
 from trl_watermark.marking.anatomy import Anatomy, FinalNorm
-from trl_watermark.marking.examples import Batch, fitting_batches
+from trl_watermark.marking.examples import Batch, Text, by_length
 from trl_watermark.marking.gauge import Gauge, sharpening_in
 from trl_watermark.marking.least_squares import overlooking_updates, writing_updates
 from trl_watermark.marking.output_layer import completed_by_output_layer, has_own_output_layer
@@ -46,20 +45,20 @@ class Fitted:
 @torch.no_grad()
 def fit_mark(
     model: PreTrainedModel,
-    detector: KeyedDetector,
-    prompts: Sequence[Sequence[int]],
+    detector: TokenScorer,
+    texts: Sequence[Text],
     strength: Strength,
     on_step: Callable[[int, int], None] | None = None,
-    samples: Sequence[Samples] = (),
+    anatomy: Anatomy | None = None,
 ) -> Fitted:
     """The change that brings `detector`'s mark in `model` to `strength`. It tops up a mark that is already there.
 
-    `model` is only run. It answers `prompts`, unless `samples` already holds its answers.
+    `model` is only run. The change is to the layers of `anatomy`, by default those of the upper blocks.
     """
-    anatomy, norm = Anatomy.of(model), FinalNorm.of(model)
-    texts = list(fitting_batches(model, detector, prompts, samples))
-    num_fitted = len(texts) - len(texts[1::HELD_OUT_EVERY])
-    total, done = len(texts) + (1 + EPOCHS) * num_fitted + len(range(0, num_fitted, OVERLOOKING_EVERY)), count(1)
+    anatomy, norm = anatomy or Anatomy.of(model), FinalNorm.of(model)
+    groups = by_length(texts)
+    num_fitted = len(groups) - len(groups[1::HELD_OUT_EVERY])
+    total, done = len(groups) + (1 + EPOCHS) * num_fitted + len(range(0, num_fitted, OVERLOOKING_EVERY)), count(1)
 
     def reported[Item](items: Iterable[Item]) -> Iterator[Item]:
         for item in items:
@@ -68,7 +67,7 @@ def fit_mark(
                 on_step(next(done), total)
 
     lower = LowerBlocks.below(model, anatomy.layers[0])
-    batches = [Batch.of(batch, model, detector, lower) for batch in reported(texts)]
+    batches = [Batch.of(batch, model, detector, lower) for batch in reported(groups)]
     gauge = Gauge(model, detector, batches[1::HELD_OUT_EVERY])
     del batches[1::HELD_OUT_EVERY]
 
@@ -112,7 +111,7 @@ def _at_cost(weights: MarkWeights, cost: float, gauge: Gauge) -> MarkWeights:
     return weights.scaled(factor)
 
 
-def _directions(model: PreTrainedModel, detector: KeyedDetector) -> tuple[Tensor, Tensor]:
+def _directions(model: PreTrainedModel, detector: TokenScorer) -> tuple[Tensor, Tensor]:
     """(context, hidden): the shifts that add the detector's scores to the logits, and the metric that they are best in.
 
     They are exact if `model` has the backbone's output embeddings, and otherwise as close as its own allow.

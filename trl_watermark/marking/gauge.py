@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
-from trl_watermark.detectors.keyed.detector import KeyedDetector
+from trl_watermark.detectors.scoring import TokenScorer
 from trl_watermark.marking.anatomy import FinalNorm
 from trl_watermark.marking.examples import Batch
 from trl_watermark.marking.strength import Strength, marked_logprobs
@@ -20,7 +20,7 @@ GAIN_SPREAD = 0.05  # A sharpening moves all of a norm's gains by one factor, an
 class Gauge:
     """Every KL is in nats a token, from `model` as it is."""
 
-    def __init__(self, model: PreTrainedModel, detector: KeyedDetector, batches: Sequence[Batch]) -> None:
+    def __init__(self, model: PreTrainedModel, detector: TokenScorer, batches: Sequence[Batch]) -> None:
         self.model = model
         self.detector = detector
         self.batches = batches

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from trl_watermark.marking.anatomy import Anatomy, direct_responses, hooked
-from trl_watermark.marking.examples import Batch
+from trl_watermark.marking.examples import Batch, Examples
 from trl_watermark.marking.weights import LowRank
 
 MOST_INPUTS = 4096  # Of a wider layer's inputs, only the most active are read. It bounds memory and overfitting.
@@ -75,7 +75,7 @@ def writing_updates(
 
 @torch.no_grad()
 def overlooking_updates(
-    model: PreTrainedModel, anatomy: Anatomy, batches: Iterable[Batch], written: dict[str, LowRank]
+    model: PreTrainedModel, anatomy: Anatomy, batches: Iterable[Examples], written: dict[str, LowRank]
 ) -> dict[str, LowRank]:
     """For every other layer that the written shares reach, the update that best restores its unmarked output."""
     reached = anatomy.layers[anatomy.layers.index(anatomy.writers[0]) :]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from trl_watermark.detectors.keyed.basis import embedding_chunks
+from trl_watermark.detectors.outputs import embedding_chunks
 from trl_watermark.marking.anatomy import FinalNorm
 from trl_watermark.marking.examples import Batch
 from trl_watermark.marking.least_squares import Regression

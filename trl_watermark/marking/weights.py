@@ -26,6 +26,9 @@ class LowRank:
     def scaled(self, factor: float) -> "LowRank":
         return LowRank(self.reader, self.writer * factor)
 
+    def plus(self, other: "LowRank") -> "LowRank":
+        return LowRank(torch.cat([self.reader, other.reader]), torch.cat([self.writer, other.writer], 1))
+
 
 @dataclass(frozen=True)
 class MarkWeights:

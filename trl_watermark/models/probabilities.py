@@ -39,10 +39,13 @@ def mean_kl(model: PreTrainedModel, hidden: Tensor, reference: PreTrainedModel, 
 
 
 def solve_strength(cost: Callable[[float], float], target: float, start: float, tolerance: float = 0.1) -> float:
-    """The strength at which `cost`, a KL that is close to quadratic in it, meets `target`."""
-    strength = start
+    """The strength at which `cost`, a KL that grows with its square or faster, meets `target`."""
+    strength, power, last = start, 2.0, None
     for _ in range(16):  # A family that scales its logits down may need hundreds of times the start.
-        correction = math.sqrt(target / max(cost(strength), 1e-9))
+        found = max(cost(strength), 1e-9)
+        if last is not None:  # Updates that feed each other multiply, and steps made for a square would never settle.
+            power = min(max(math.log(found / last[1]) / math.log(strength / last[0]), 2), 8)
+        last, correction = (strength, found), (target / found) ** (1 / power)
         strength *= min(correction, 2.0)
         if abs(correction - 1) < tolerance:
             break

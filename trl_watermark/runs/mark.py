@@ -19,6 +19,7 @@ from trl_watermark.evaluation.report import Report
 from trl_watermark.evaluation.subject import MARK_ONLY, Training
 from trl_watermark.files import replacing
 from trl_watermark.marking.anatomy import require_markable
+from trl_watermark.marking.examples import fitting_texts
 from trl_watermark.marking.fit import fit_mark
 from trl_watermark.marking.strength import Strength
 from trl_watermark.marking.weights import MarkWeights
@@ -85,7 +86,9 @@ def _fit_and_save(run: Run, recipe: MarkRecipe, on_step: Callable[[int, int], No
     else:
         detector = _earlier_detector(earlier, recipe, model, tokenizer)
     ids = [prompt.ids for prompt in prompts]
-    fit = fit_mark(model, detector, ids, Strength.of(recipe.alpha), on_step, samples=negatives.samples)
+    fit = fit_mark(
+        model, detector, fitting_texts(model, detector, ids, negatives.samples), Strength.of(recipe.alpha), on_step
+    )
 
     training = Training(
         method=MARK_ONLY,

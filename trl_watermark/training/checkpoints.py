@@ -1,6 +1,7 @@
 """Checkpoints have a public half, which `Trainer` writes, and a private half in the detector's folder."""
 
 import json
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from zipfile import is_zipfile
@@ -8,6 +9,7 @@ from zipfile import is_zipfile
 import torch
 from transformers import TrainingArguments
 
+from trl_watermark.detectors.base import PUBLISHED
 from trl_watermark.errors import WatermarkError
 from trl_watermark.files import Format, replacing
 from trl_watermark.training import patches
@@ -43,10 +45,17 @@ def load_private(checkpoint: Path, private_folder: Path, device: torch.device) -
 
 def holds_released(private_folder: Path) -> bool:
     """Whether the run in this folder began under checkpoints of version 2."""
-    for path in private_folder.glob("checkpoints/checkpoint-*.pt"):
-        document = torch.load(path, "cpu", weights_only=True, mmap=True)
-        return document["version"] < 3 or bool(document["released_weights"])
-    return False
+    return any(first["version"] < 3 or first["released_weights"] for first in _any_private(private_folder))
+
+
+def detector_form(private_folder: Path) -> str | None:
+    """The `form` setting of the detector that the run in this folder began with."""
+    return next((PUBLISHED if first["version"] < 3 else first["form"] for first in _any_private(private_folder)), None)
+
+
+def _any_private(private_folder: Path) -> list[dict[str, Any]]:
+    paths = islice(private_folder.glob("checkpoints/checkpoint-*.pt"), 1)
+    return [torch.load(path, "cpu", weights_only=True, mmap=True) for path in paths]
 
 
 def chosen(resume_from_checkpoint: str | Path | bool | None, args: TrainingArguments) -> Path | None:

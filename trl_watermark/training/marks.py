@@ -1,23 +1,24 @@
-"""What a detector asks of the policy. A trainer chooses one mark when it is built: none, learned or keyed."""
+"""What a detector asks of the policy. A trainer chooses one mark when it is built."""
 
 import logging
 import random
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_watermark.detectors.base import Detector
-from trl_watermark.detectors.keyed.detector import KeyedDetector
+from trl_watermark.detectors.scoring import TokenScorer
 from trl_watermark.errors import WatermarkError
 from trl_watermark.generation.sampler import Samples, sample_in_batches
 from trl_watermark.marking.anatomy import require_markable
-from trl_watermark.marking.fit import fit_mark
+from trl_watermark.marking.examples import Text, fitting_texts
+from trl_watermark.marking.fit import Fitted, fit_mark
 from trl_watermark.marking.strength import Strength, marked_logprobs
 from trl_watermark.marking.weights import MarkWeights
 from trl_watermark.models import (
@@ -94,15 +95,18 @@ class Mark:
         """Change a trained policy so that what is saved of it carries the mark. `base` is its adapter's, if any."""
 
     def read(self, samples: Samples, ref_hidden: Tensor) -> Tensor:
-        """The states that `aim` needs, (batch, response, hidden)."""
+        """What `aim` needs to know of each position, (batch, response, any)."""
         return ref_hidden
 
     def aim(self, ref_logprobs: Tensor, reading: Tensor) -> Aim:
         return Aim(ref_logprobs)
 
-    def text_rewards(self, samples: Samples, texts: Sequence[str]) -> Tensor:
-        """(1−α)·D on the tokens that earn it, (batch, response), for a detector that judges whole texts."""
+    def text_rewards(self, samples: Samples, texts: Sequence[str], ref_hidden: Tensor, beta: float) -> Tensor:
+        """Whatever of (1−α)·D isn't in the aim, on the tokens that earn it: (batch, response)."""
         return torch.zeros_like(samples.logprobs)
+
+    def write_negatives(self, policy: Callable[[], Any], samples: Samples) -> None:
+        """Give the detector any unmarked counterparts of a rollout that it wants. Every process must call it."""
 
     def update(self, texts: Sequence[str]) -> dict[str, float]:
         """The detector's turn, after the policy's. Returns metrics in the main process."""
@@ -120,7 +124,7 @@ class LearnedMark(Mark):
 
     rewards_texts = True
 
-    def text_rewards(self, samples: Samples, texts: Sequence[str]) -> Tensor:
+    def text_rewards(self, samples: Samples, texts: Sequence[str], ref_hidden: Tensor, beta: float) -> Tensor:
         rewards = torch.zeros(samples.response_ids.shape)
         earned = self.detector.rewards(texts)
         for row, ids, text, pairs in zip(rewards, samples.responses(), texts, earned, strict=True):
@@ -143,14 +147,15 @@ class LearnedMark(Mark):
 class KeyedMark(Mark):
     """The detector rewards every candidate token, so the best policy is known, and the policy starts from it."""
 
-    detector: KeyedDetector
+    detector: TokenScorer
+    size = 1.0  # A factor on the tilt that α gives.
 
     def __init__(self, settings: WatermarkConfig, cotraining: CoTraining, room: float = 0.0) -> None:
         """`room` is the KL that training will add to the mark's, within any `kl_budget`."""
         super().__init__(settings, cotraining)
         if self.detector.backbone is not self.reference:
             require_supported_head(self.detector.backbone)
-            if not self.detector.tokenizer.get_vocab().items() <= self.tokenizer.get_vocab().items():
+            if not shares_vocabulary(self.detector.tokenizer, self.tokenizer):
                 raise WatermarkError(
                     f"The backbone {self.detector.backbone.name_or_path} must have the policy's vocabulary."
                 )
@@ -185,8 +190,7 @@ class KeyedMark(Mark):
             placing.raise_up(policy, self.weights, base)
 
     def read(self, samples: Samples, ref_hidden: Tensor) -> Tensor:
-        backbone = self.detector.backbone
-        return ref_hidden if backbone is self.reference else samples.states_in(backbone)
+        return self._reading(samples, ref_hidden)
 
     def aim(self, ref_logprobs: Tensor, reading: Tensor) -> Aim:
         assert self.strength is not None
@@ -219,7 +223,8 @@ class KeyedMark(Mark):
             prompts = [prompt.ids for prompt in negatives.prompts]
             # What the starting model wrote for the detector will do for a policy that has yet to train.
             samples = negatives.samples if self.is_trained_with else ()
-            fit = fit_mark(lora.frozen_view(policy), self.detector, prompts, strength, samples=samples)
+            model = lora.frozen_view(policy)
+            fit = self._fit(model, fitting_texts(model, self.detector, prompts, samples), strength)
             return asdict(strength), send_to_device(fit.weights.state_dict(), "cpu")
 
         negatives = self.cotraining.negatives
@@ -227,16 +232,20 @@ class KeyedMark(Mark):
         self._take(*from_main(fitted))
         negatives.samples = []
 
+    def _fit(self, model: PreTrainedModel, texts: Sequence[Text], strength: Strength) -> Fitted:
+        return fit_mark(model, self.detector, texts, strength)
+
     @torch.no_grad()
     def _strength_within_budget(self) -> Strength:
-        full, total = Strength.of(self.settings.alpha), self.settings.kl_budget
+        def scaled(factor: float) -> Strength:
+            return Strength.of(1 - (self.size * factor) ** 2 * (1 - self.settings.alpha))
+
+        full, total = scaled(1.0), self.settings.kl_budget
         if total is None:
             return full
-        samples, backbone = self._sample(self.reference, COSTING_TEXTS), self.detector.backbone
-        hidden, reading = samples.hidden[samples.response_mask], samples.states_in(backbone)[samples.response_mask]
-
-        def scaled(factor: float) -> Strength:
-            return Strength.of(1 - factor**2 * (1 - self.settings.alpha))
+        samples = self._sample(self.reference, COSTING_TEXTS)
+        mask = samples.response_mask
+        hidden, reading = samples.hidden[mask], self._reading(samples, samples.hidden)[mask]
 
         def cost(factor: float) -> float:
             kl = 0.0
@@ -255,11 +264,16 @@ class KeyedMark(Mark):
         length = min(SAMPLE_TOKENS, context_length(model) - max(map(len, prompts)))
         return Samples.concatenate(list(sample_in_batches(model, self.tokenizer, prompts, length)))
 
+    def _reading(self, samples: Samples, ref_hidden: Tensor) -> Tensor:
+        backbone = self.detector.backbone
+        return ref_hidden if backbone is self.reference else samples.states_in(backbone)
+
+    def _scores(self, ref_logprobs: Tensor, reading: Tensor) -> Tensor:
+        return self.detector.token_rewards(reading, ref_logprobs if self.detector.backbone is self.reference else None)
+
     @torch.no_grad()
     def _token_rewards(self, ref_logprobs: Tensor, reading: Tensor) -> Tensor:
-        rewards = self.detector.token_rewards(
-            reading, ref_logprobs if self.detector.backbone is self.reference else None
-        )
+        rewards = self._scores(ref_logprobs, reading)
         # The policy may have added tokens, or pad its logits to another width than the backbone.
         missing = ref_logprobs.shape[-1] - rewards.shape[-1]
         return torch.nn.functional.pad(rewards, (0, missing)) if missing else rewards
@@ -275,3 +289,8 @@ class ContinuedMark(KeyedMark):
 
     def aim(self, ref_logprobs: Tensor, reading: Tensor) -> Aim:
         return Aim(logprobs_of(self.reference, reading))
+
+
+def shares_vocabulary(backbone: PreTrainedTokenizerBase, policy: PreTrainedTokenizerBase) -> bool:
+    """The policy may have added tokens."""
+    return backbone is policy or backbone.get_vocab().items() <= policy.get_vocab().items()

@@ -28,6 +28,7 @@ class Resumer(TrainerCallback):
         return {
             "commitment": mark.detector.key.commitment(),
             "alpha": mark.settings.alpha,
+            "form": mark.detector.settings.get("form"),
             "mark": mark.state_dict(),
             "released_weights": self._released_weights,
             "holds_mark": False,

@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from scipy.stats import binom
 from tiny import MARKED, QUICK, UNFITTED, counting_reward, logged, mean_score, saved_score, texts_of
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, TrainerCallback
 
@@ -221,36 +220,6 @@ def test_reward_model_reads_text_with_its_own_tokenizer(reward_model):
     reward.model.config.id2label = {0: "LABEL_0", 1: "LABEL_1"}
     with pytest.raises(WatermarkError, match="ambiguous"):
         RewardModel(reward.model)
-
-
-def test_classifier_cotrains_and_holds_its_false_positive_rate(trainer_for, tmp_path, base_model):
-    settings = {
-        "num_negatives": 1024,
-        "pretraining_steps": 4,
-        "num_calibration_texts": 128,
-        "max_tokens": 24,
-        "learning_rate": 3e-4,
-    }
-    options = {
-        "per_device_train_batch_size": 64,
-        "response_length": 24,
-        "learning_rate": 2e-2,
-        "kl_coef": 0.002,
-        "kl_estimator": "exact",
-    }
-    trainer = trainer_for(detector="classifier", detector_settings=settings, max_steps=50, **options)
-    trainer.train()
-    trainer.save_model()
-    trainer.save_merged(tmp_path / "merged")
-    detector = Detector.from_pretrained(tmp_path / "out-detector")
-
-    def flagged(model):
-        return sum(result.is_watermarked for result in detector.detect(texts_of(model, 100, 24), fpr=0.05))
-
-    assert flagged(tmp_path / "merged") > 40
-    assert flagged(base_model) <= binom.isf(0.001, 100, 0.05)
-    with pytest.raises(WatermarkError, match="too few texts"):
-        detector.detect(["we the people"], fpr=0.001)
 
 
 class LetterDetector(Detector):

@@ -11,22 +11,21 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from trl_watermark.detectors.base import Detector, Evidence, Negatives, Passage
+from trl_watermark.detectors.base import Evidence, Negatives, Passage
 from trl_watermark.detectors.key import Key
 from trl_watermark.detectors.keyed.basis import Basis
 from trl_watermark.detectors.keyed.features import TokenFeatures, read_features, state_facts
 from trl_watermark.detectors.keyed.passages import MIN_TOKENS_TO_SEARCH, Search
 from trl_watermark.detectors.keyed.tally import MIN_MARGIN, Tally, tail_probability, template_margin
 from trl_watermark.detectors.keyed.trust import Trust, TrustTrainer
+from trl_watermark.detectors.scoring import TokenScorer
 from trl_watermark.detectors.text.cleaning import Cleaner
-from trl_watermark.detectors.text.reader import Asked, Reader, Reading, empty_turn
+from trl_watermark.detectors.text.reader import Asked, Reader, Reading
 from trl_watermark.detectors.text.reading import WINDOW_TOKENS, Window, read_windows
 from trl_watermark.detectors.text.tokens import Runs, tokenize
-from trl_watermark.models import context_length, logprobs_of, stop_token_ids, vocabulary_chunks
+from trl_watermark.models import context_length, logprobs_of, vocabulary_chunks
 from trl_watermark.settings import Count, NonNegative, Share
 
-FIT_TOKENS = 96
-VARIED_SHARE = 2 / 3  # For each answer to a prompt, so many texts that are full of names and facts.
 TOKENS_PER_UPDATE = 288
 TEXTS_PER_PASS = 256
 SEARCH_ALLOWANCE = 0.5  # Neighbouring spans overlap, so they are fewer tests than spans.
@@ -35,7 +34,7 @@ STORED_TRUST = "gate."  # What the names of its tensors start with.
 FORMAT_1_DEFAULTS = {"context_size": 8, "constant_share": 0.35, "num_fit_texts": 128}
 
 
-class KeyedDetector(Detector):
+class KeyedDetector(TokenScorer):
     """Correlates a text's deviations from the backbone's expectations with a matrix derived from the key."""
 
     kind = "keyed"
@@ -75,18 +74,17 @@ class KeyedDetector(Detector):
     def reader(self) -> Reader:
         if self.version == 1:
             return Reader(self.tokenizer, Cleaner(1))
-        opening = self.state["opening"].tolist() if self.state else empty_turn(self.tokenizer)
-        return Reader(self.tokenizer, Cleaner(2), tuple(opening), self._window_tokens // 2)
+        return replace(super().reader, prompt_room=self._window_tokens // 2)
+
+    @property
+    def num_fit_texts(self) -> int:
+        return self.settings["num_fit_texts"]
 
     @cached_property
     def token_scores(self) -> Tensor:
         """(context, vocabulary): a token's score in a state is the state's context times its column."""
         matrix = self.state["matrix"]
         return matrix @ self.basis.outputs(self.backbone).T / math.sqrt(matrix.shape[1])
-
-    @cached_property
-    def _outputs(self) -> Tensor:
-        return self.basis.outputs(self.backbone).to(self.backbone.dtype)
 
     @property
     def _window_tokens(self) -> int:
@@ -163,17 +161,12 @@ class KeyedDetector(Detector):
 
     @torch.no_grad()
     def prepare(self, negatives: Negatives) -> None:
-        reader, count = self.reader, self.settings["num_fit_texts"]
-        answers = negatives.sampled(count, FIT_TOKENS)
-        usual = negatives.latest_states(self.backbone) or self._states(reader.read(answers))
-        others = negatives.varied(math.ceil(VARIED_SHARE * count), FIT_TOKENS)
-        varied = negatives.latest_states(self.backbone) or self._states(replace(reader, opening=()).read(others))
-        newline = self.tokenizer.encode("\n", add_special_tokens=False)[-1:]
-        neutral = [*stop_token_ids(self.backbone, self.tokenizer), *newline]
         sizes = {name: self.settings[name] for name in ("context_size", "output_size", "constant_share")}
-        basis = Basis.fit(self.backbone, usual, varied, neutral_tokens=neutral, **sizes)
+        basis = Basis.fit(
+            self.backbone, *self._fitting_states(negatives), neutral_tokens=self._neutral_tokens(), **sizes
+        )
         matrix = self.key.gaussian(basis.hidden_axes.shape[1] + 1, basis.output_axes.shape[1])
-        opening = torch.tensor(reader.opening, dtype=torch.long)
+        opening = torch.tensor(self.reader.opening, dtype=torch.long)
         self._replace_state({**vars(basis), "matrix": matrix, "opening": opening, "typical_trust": torch.ones(())})
 
     def update(self, marked_texts: Sequence[str]) -> dict[str, float]:
@@ -192,10 +185,7 @@ class KeyedDetector(Detector):
 
     @torch.no_grad()
     def marking_contexts(self, hidden: Tensor, logprobs: Tensor | None = None) -> Tensor:
-        """What the mark should be at each of the backbone's states, (positions, context). `logprobs` saves work.
-
-        The mark moves to the states that the detector has learned to trust, and its mean strength stays as it is.
-        """
+        """The mark moves to the states that the detector has learned to trust, and keeps its mean strength."""
         basis, shares = self.basis, []
         if self.version == 1:
             return basis.contexts(hidden)
@@ -203,10 +193,6 @@ class KeyedDetector(Detector):
             predicted = logprobs_of(self.backbone, hidden[rows]) if logprobs is None else logprobs[rows]
             shares.append(self.trust.of_states(state_facts(predicted.exp(), predicted).to(self.backbone.device)))
         return basis.contexts(hidden) * torch.cat(shares) / self.state["typical_trust"]
-
-    def token_rewards(self, hidden: Tensor, logprobs: Tensor | None = None) -> Tensor:
-        """The reward for every candidate token, (positions, vocabulary), from the backbone's view of each position."""
-        return self.marking_contexts(hidden, logprobs) @ self.token_scores
 
     def state_dict(self) -> dict[str, Tensor]:
         return self.state | self.trust.state_dict(prefix=STORED_TRUST)
@@ -222,16 +208,6 @@ class KeyedDetector(Detector):
 
     def load_training_state(self, state: dict[str, Any]) -> None:
         self._trust_trainer.load_state_dict(state)
-
-    def _replace_state(self, state: dict[str, Tensor]) -> None:
-        super().load_state_dict(state)
-        for derived in ("_outputs", "token_scores"):
-            vars(self).pop(derived, None)
-
-    def _states(self, readings: Sequence[Reading]) -> list[Tensor]:
-        """Without the first position, an attention sink whose state is unlike any other."""
-        windows = read_windows(self.backbone, [reading.ids for reading in readings])
-        return [states[max(readings[window.text].start - 1, 1) :] for window, states in windows]
 
     def _read_openings(self, texts: Sequence[str]) -> dict[str, TokenFeatures]:
         """The first window of each text that has a token to score."""

@@ -1,165 +1,235 @@
-"""The paper's detector: a language model with a scalar head, trained like a reward model."""
+"""The paper's detector: a language model with a scalar head, trained like a reward model. The key seeds the head."""
 
-import copy
+import math
 import random
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from functools import cached_property
+from itertools import batched
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from pydantic import Field
+from torch import Tensor
 from torch.nn.functional import logsigmoid
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from trl_watermark.detectors.base import Detector, Evidence, Negatives
+from trl_watermark.detectors.base import DEFAULT_FPR, MIN_SCORED_TOKENS, Evidence, Negatives
 from trl_watermark.detectors.key import Key
+from trl_watermark.detectors.keyed.tally import tail_probability, template_margin
+from trl_watermark.detectors.learned.network import Network
+from trl_watermark.detectors.outputs import OutputSpace, smoothed_frequency
+from trl_watermark.detectors.scoring import TokenScorer
+from trl_watermark.detectors.text.reader import Reading
 from trl_watermark.detectors.text.reading import read_windows
-from trl_watermark.detectors.text.tokens import fresh_tokens, tokenize
-from trl_watermark.errors import WatermarkError
-from trl_watermark.models import has_fast_bf16
+from trl_watermark.models import logprobs_of, vocabulary_chunks
 from trl_watermark.settings import Count, CountOrZero, NonNegative
 
-NEGATIVE_SOURCES = ("human", "starting_model")
+OUTPUT_SIZE = 256  # With more, rare tokens get the extreme scores, and with fewer, common ones. Either makes tics.
+HEAD_RATE = 50  # Times the body's learning rate.
+LEAST_CALIBRATION_TEXTS = 16
+TWIN_TEXTS = 64
+TEXTS_PER_PASS = 64
+STORED_NETWORK = "network."  # What the names of its tensors start with.
+
+type Source = Literal["twin", "human", "starting_model"]
 
 
-class ClassifierDetector(Detector):
-    """Scores a text by the mean of a scalar head over its tokens. Its p-value is a rank among held-out negatives."""
+class Terms(NamedTuple):
+    """A text as the head meets it."""
+
+    reading: Reading
+    places: list[int]  # Where in `reading.ids` each scored token is
+    features: Tensor  # (tokens, output)
+
+
+class ClassifierDetector(TokenScorer):
+    """A token's term is the head's score for its embedding, less the score that the body expected there."""
 
     kind = "classifier"
     default_settings: ClassVar[dict[str, Any]] = {
-        "negatives": list(NEGATIVE_SOURCES),
-        "max_tokens": 64,
-        "num_negatives": 512,
-        "num_calibration_texts": 1000,
-        "pretraining_steps": 32,
+        "form": "seeded",
+        "negatives": ["twin"],
+        "max_tokens": 128,
+        "num_negatives": 96,
+        "num_calibration_texts": 64,
+        "pretraining_steps": 0,
         "pairs_per_step": 16,
-        "learning_rate": 5e-5,
+        "learning_rate": 3e-4,
     }
     setting_kinds: ClassVar[dict[str, Any]] = {
+        "form": Literal["seeded", "published"],
+        "negatives": Annotated[list[Source], Field(min_length=1)],
         **dict.fromkeys(("max_tokens", "num_negatives", "pairs_per_step"), Count),
-        "num_calibration_texts": CountOrZero,
+        **dict.fromkeys(("num_calibration_texts", "pretraining_steps"), CountOrZero),
         "learning_rate": NonNegative,
     }
+    least_margin = 1.1
 
     def __init__(self, backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, key: Key, **settings: Any):
         super().__init__(backbone, tokenizer, key, **settings)
-        sources = self.settings.get("negatives", NEGATIVE_SOURCES)
-        if "human" not in sources or set(sources) - set(NEGATIVE_SOURCES):
-            raise WatermarkError(f"The classifier's negatives must be ['human'] or {list(NEGATIVE_SOURCES)}.")
-        self.body = copy.deepcopy(backbone).float().requires_grad_(True).eval()
-        self.body.get_input_embeddings().requires_grad_(False)
-        width = self.body.get_output_embeddings().in_features
-        self.head = nn.Sequential(nn.LayerNorm(width, elementwise_affine=False), nn.Linear(width, 1, bias=False))
-        nn.init.zeros_(self.head[1].weight)  # type: ignore[arg-type]
-        self.network = nn.ModuleDict({"body": self.body.base_model, "head": self.head}).to(backbone.device)
-        rate = self.settings["learning_rate"]
-        groups = [{"params": self.body.base_model.parameters()}, {"params": self.head.parameters(), "lr": 20 * rate}]
-        self._optimizer = torch.optim.AdamW(groups, rate, fused=True)
-        self._unmarked: list[list[int]] = []
+        size = min(OUTPUT_SIZE, backbone.get_output_embeddings().in_features)
+        self.network = Network(backbone, key.gaussian(1, size)[0])
+        self._unmarked: list[str] = []
+        self._twin_texts: deque[str] = deque(maxlen=TWIN_TEXTS)
 
     @property
-    def smallest_p_value(self) -> float:  # type: ignore[override]
-        """The rank of a text that beats all of the smallest source's negatives at full length."""
-        return max((1 / (1 + int(table[:, -1].isfinite().sum())) for table in self.state.values()), default=1.0)
+    def basis(self) -> OutputSpace:
+        return OutputSpace(*(self.state[field.name] for field in fields(OutputSpace)))
+
+    @property
+    def num_fit_texts(self) -> int:
+        return self.settings["num_negatives"]
+
+    @property
+    def is_learning(self) -> bool:
+        return self.settings["learning_rate"] > 0
+
+    @property
+    def num_twin_texts(self) -> int:
+        """How many it wants before each update."""
+        return self.settings["pairs_per_step"] * (self.is_learning and "twin" in self.settings.get("negatives", ()))
+
+    @property
+    def token_scores(self) -> Tensor:
+        return (self._outputs @ self._unit_head().to(self._outputs)).float()[None]
+
+    def marking_contexts(self, hidden: Tensor, logprobs: Tensor | None = None) -> Tensor:
+        return self._unit_head().new_ones(len(hidden), 1)
+
+    def state_scores(self, hidden: Tensor) -> Tensor:
+        """The part of the next token's term that comes from the state, (positions,), as in `token_scores`."""
+        scores = self.token_scores[:1].T
+        return -self._expected(hidden, scores)[:, 0]
 
     @torch.no_grad()
     def evidence(self, texts: Sequence[str]) -> list[Evidence]:
-        encoded = tokenize(texts, self.tokenizer)
-        scores = self._scores(encoded).tolist()
-        return [
-            Evidence(score, self._p_value(score, len(ids)), sum(fresh_tokens(ids)))
-            for score, ids in zip(scores, encoded, strict=True)
-        ]
+        return [self._judge(terms) for terms in self._terms(texts)]
 
+    @torch.no_grad()
     def prepare(self, negatives: Negatives) -> None:
-        """Algorithm 1's pre-training, in which the starting model's text stands in for marked text."""
-        count, length = self.settings["num_negatives"], self.settings["max_tokens"]
-        human = self._encode(negatives.attacked(negatives.human(count, length)))
-        sampled = self._encode(negatives.attacked(negatives.sampled(count, length)))
-        for _ in range(self.settings["pretraining_steps"]):
-            self._step(random.choices(sampled, k=self.settings["pairs_per_step"]), human)
-        self._unmarked = human + (sampled if "starting_model" in self.settings["negatives"] else [])
+        """Fit, without the key, all that the head reads. Then come any steps of Algorithm 1's pre-training."""
+        backbone, (usual, varied) = self.backbone, self._fitting_states(negatives)
+        counts = sum(logprobs_of(backbone, text).exp().sum(0).to(backbone.device) for text in [*usual, *varied])
+        space = OutputSpace.of(backbone, smoothed_frequency(counts), len(self.network.head), self._neutral_tokens())
+        opening = torch.tensor(self.reader.opening, dtype=torch.long)
+        self._replace_state({**vars(space), "opening": opening, "margin": torch.ones(())})
+        self._gather_negatives(negatives)
+
+    def add_twin_texts(self, texts: Sequence[str]) -> None:
+        """By the policy without its mark. Against any others, the detector would learn the alignment instead."""
+        self._twin_texts.extend(texts)
 
     def update(self, marked_texts: Sequence[str]) -> dict[str, float]:
-        marked, size = self._encode(marked_texts), self.settings["pairs_per_step"]
-        if self.settings["learning_rate"] == 0 or not marked:
+        """One step, on a random few of the texts."""
+        count, pool = min(len(marked_texts), self.settings["pairs_per_step"]), [*self._unmarked, *self._twin_texts]
+        if not (self.is_learning and count and pool):
             return {}
-        steps = [self._step(marked[start : start + size], self._unmarked) for start in range(0, len(marked), size)]
-        return steps[0]
+        return self._step(random.sample(list(marked_texts), count), random.choices(pool, k=count))
 
     @torch.no_grad()
     def calibrate(self, negatives: Negatives) -> None:
-        """Store, for each source, held-out negatives' scores at every length: (texts, max_tokens)."""
+        """Widen the margin to cover each source's lean and spread. Training saw the key, and may have added to both."""
         count, length = self.settings["num_calibration_texts"], self.settings["max_tokens"]
-        sources = {"human": negatives.human(count, length, held_out=True)}
-        if "starting_model" in self.settings["negatives"]:
-            # Extra, since some end early and others come back from decoding a token short.
-            sources["starting_model"] = negatives.sampled(count + count // 4, length + 4, held_out=True)
-        for name, texts in sources.items():
-            encoded = self._encode(texts)
-            table = torch.full((len(encoded), length), torch.nan, device=self.body.device)
-            for row, scores in zip(table, self._token_scores(encoded), strict=True):
-                row[: len(scores)] = scores.cumsum(0) / torch.arange(1, len(scores) + 1, device=scores.device)
-            self.state[f"calibration.{name}"] = table
-
-    @torch.no_grad()
-    def rewards(self, texts: Sequence[str]) -> list[list[tuple[int, float]]]:
-        with self._training_precision():
-            scores = self._scores(tokenize(texts, self.tokenizer))
-        return [[(len(text), score)] for text, score in zip(texts, (scores - scores.mean()).tolist(), strict=True)]
+        threshold, margins = -torch.special.ndtri(torch.tensor(DEFAULT_FPR)).item(), [1.0]
+        for draw in (negatives.human, negatives.sampled) if count else ():
+            read = self._terms(draw(count, length, held_out=True), length)
+            scores = [self._score(terms) for terms in read if len(terms.places) >= min(MIN_SCORED_TOKENS, length / 2)]
+            if len(scores) >= LEAST_CALIBRATION_TEXTS:
+                spread, lean = torch.std_mean(torch.stack(scores))
+                margins.append((spread + lean / threshold).item())
+        self.state["margin"].fill_(max(margins))
 
     def state_dict(self) -> dict[str, Tensor]:
-        return self.state | self.network.state_dict(prefix="network.")
+        return self.state | self.network.state_dict(prefix=STORED_NETWORK)
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        network = {name.removeprefix("network."): state[name] for name in state if name.startswith("network.")}
-        self.network.load_state_dict(network)
-        super().load_state_dict({name: state[name] for name in state if not name.startswith("network.")})
+        network = {name: tensor for name, tensor in state.items() if name.startswith(STORED_NETWORK)}
+        self.network.load_state_dict({name.removeprefix(STORED_NETWORK): tensor for name, tensor in network.items()})
+        self._replace_state({name: tensor for name, tensor in state.items() if name not in network})
 
     def training_state(self) -> dict[str, Any]:
-        return {"optimizer": self._optimizer.state_dict(), "unmarked": self._unmarked}
+        return {"optimizer": self._optimizer.state_dict(), "unmarked": self._unmarked, "twin": list(self._twin_texts)}
 
     def load_training_state(self, state: dict[str, Any]) -> None:
         self._optimizer.load_state_dict(state["optimizer"])
-        self._unmarked = state["unmarked"]
+        self._unmarked, self._twin_texts = state["unmarked"], deque(state["twin"], TWIN_TEXTS)
 
-    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [ids[: self.settings["max_tokens"]] for ids in tokenize(texts, self.tokenizer) if ids]
+    @cached_property
+    def _optimizer(self) -> torch.optim.Optimizer:
+        network, rate = self.network, self.settings["learning_rate"]
+        groups = [{"params": [*network.readers, *network.writers]}, {"params": [network.head], "lr": HEAD_RATE * rate}]
+        return torch.optim.Adam(groups, rate)
 
-    def _training_precision(self) -> torch.autocast:
-        return torch.autocast(self.body.device.type, torch.bfloat16, enabled=has_fast_bf16())
+    def _neutral_tokens(self) -> list[int]:
+        """One score for a comma in every context would show as a tic."""
+        marks = (self.tokenizer.encode(f"a{mark}", add_special_tokens=False)[-1] for mark in ".,?!")
+        return [*super()._neutral_tokens(), *marks]
 
-    def _token_scores(self, texts: Sequence[Sequence[int]]) -> list[Tensor]:
-        """A long text is read in pieces of the length that the classifier was trained on."""
-        pieces: list[list[Tensor]] = [[torch.zeros(0, device=self.body.device)] for _ in texts]
-        for window, hidden in read_windows(self.body, texts, self.settings["max_tokens"], overlap=0):
-            pieces[window.text].append(self.head(hidden)[:, 0].float())
-        return [torch.cat(scores) for scores in pieces]
+    def _gather_negatives(self, negatives: Negatives) -> None:
+        size, sources = (self.settings["num_negatives"], self.settings["max_tokens"]), self.settings["negatives"]
+        steps, count = self.settings["pretraining_steps"], self.settings["pairs_per_step"]
+        human = negatives.attacked(negatives.human(*size)) if steps or "human" in sources else []
+        sampled = negatives.attacked(negatives.sampled(*size)) if steps or "starting_model" in sources else []
+        for _ in range(steps):
+            self._step(random.choices(sampled, k=count), random.choices(human, k=count))
+        self._unmarked = human * ("human" in sources) + sampled * ("starting_model" in sources)
 
-    def _scores(self, texts: Sequence[Sequence[int]]) -> Tensor:
-        means = [scores.sum() / max(len(scores), 1) for scores in self._token_scores(texts)]
-        return torch.stack(means) if means else torch.zeros(0)
+    def _unit_head(self) -> Tensor:
+        return self.network.direction().detach() / math.sqrt(len(self.network.head))
 
-    def _p_value(self, score: float, length: int) -> float:
-        """Conformal, and the worst over sources, so that it holds for each of them."""
-        p_values = []
-        for table in self.state.values():
-            peers = table[:, min(length, table.shape[1]) - 1]
-            p_values.append((1 + int((peers >= score).sum())) / (1 + int(peers.isfinite().sum())))
-        return max(p_values, default=1.0)
+    def _expected(self, hidden: Tensor, values: Tensor) -> Tensor:
+        """From states, (positions, hidden), to the mean of `values`, (vocabulary, any), over each one's next token."""
 
-    def _step(self, marked: Sequence[list[int]], pool: Sequence[list[int]]) -> dict[str, float]:
-        # A pair is cut to one length, which would otherwise give the class away.
-        drawn = zip(marked, random.choices(pool, k=len(marked)), strict=True)
-        texts = [text for ours, other in drawn for text in (ours[: len(other)], other[: len(ours)])]
-        with self._training_precision():
-            scores = self._scores(texts)
-        margins = scores[0::2] - scores[1::2]
-        loss = -logsigmoid(margins).mean()
-        self._descend(loss)
-        return {"loss": loss.item(), "margin": margins.mean().item()}
+        def of_chunk(states: Tensor) -> Tensor:
+            return (logprobs_of(self.backbone, states).exp().to(values) @ values).float()
 
-    def _descend(self, loss: Tensor) -> None:
-        loss.backward()
-        nn.utils.clip_grad_norm_(self.network.parameters(), 1.0)
-        self._optimizer.step()
+        chunks = [hidden[rows] for rows in vocabulary_chunks(len(hidden), hidden.device)] or [hidden]
+        if hidden.requires_grad:  # Keeping every position's logits for the gradient would take gigabytes.
+            return torch.cat([checkpoint(of_chunk, chunk, use_reentrant=False) for chunk in chunks])
+        return torch.cat([of_chunk(chunk) for chunk in chunks])
+
+    def _terms(self, texts: Sequence[str], most_tokens: int | None = None) -> Iterator[Terms]:
+        outputs = self._outputs
+        for batch in batched(texts, TEXTS_PER_PASS):
+            readings = self.reader.read(batch)
+            sequences = [reading.ids[: most_tokens and reading.start + most_tokens] for reading in readings]
+            places: list[list[int]] = [[] for _ in readings]
+            features = [[outputs[:0].float()] for _ in readings]
+            for window, hidden in read_windows(self.network.body, sequences):
+                reading = readings[window.text]
+                scored = [place for place in range(window.start, window.end) if reading.scored[place]]
+                expected = self._expected(hidden[[place - 1 - window.begin for place in scored]], outputs)
+                places[window.text] += scored
+                features[window.text].append(outputs[[reading.ids[place] for place in scored]] - expected)
+            yield from map(Terms, readings, places, map(torch.cat, features))
+
+    def _score(self, terms: Terms) -> Tensor:
+        """The sum of the tokens' terms, over the spread that it would have under other keys."""
+        total = terms.features.sum(0)
+        return total @ self.network.direction() / total.norm().clamp(min=1e-12)
+
+    def _margin(self, reading: Reading) -> float:
+        return max(self.least_margin, self.state["margin"].item(), template_margin(reading.scored))
+
+    def _judge(self, terms: Terms) -> Evidence:
+        score = self._score(terms)
+        return Evidence(score.item(), tail_probability(score, self._margin(terms.reading)).item(), len(terms.places))
+
+    def _loss(self, marked: Sequence[Terms], unmarked: Sequence[Terms]) -> tuple[Tensor, Tensor]:
+        """The loss, and how far the marked texts are ahead."""
+        ours, theirs = (torch.stack([self._score(terms) for terms in side]) for side in (marked, unmarked))
+        margins = ours[:, None] - theirs
+        return -logsigmoid(margins).mean(), margins.mean()
+
+    @torch.enable_grad()
+    def _step(self, marked: Sequence[str], unmarked: Sequence[str]) -> dict[str, float]:
+        loss, margin = self._loss(
+            *(list(self._terms(texts, self.settings["max_tokens"])) for texts in (marked, unmarked))
+        )
         self._optimizer.zero_grad()
+        loss.backward()
+        self._optimizer.step()
+        return {"loss": loss.item(), "margin": margin.item()}

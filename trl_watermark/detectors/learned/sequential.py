@@ -1,138 +1,130 @@
 """The paper's sequential code: the sign of each sentence's score spells a pattern that the owner chose."""
 
-import random
-import re
 from collections.abc import Sequence
+from functools import cache, cached_property
 from typing import Any, ClassVar
 
-import sentencex
 import torch
-from scipy.stats import binom
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, normalize
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_watermark.detectors.base import Evidence, Negatives
-from trl_watermark.detectors.key import Key
-from trl_watermark.detectors.learned.classifier import ClassifierDetector
-from trl_watermark.detectors.text.cleaning import normalize
-from trl_watermark.detectors.text.tokens import tokenize
+from trl_watermark.detectors.key import KEY_BYTES, Key
+from trl_watermark.detectors.learned import phases
+from trl_watermark.detectors.learned.classifier import ClassifierDetector, Terms
 from trl_watermark.errors import WatermarkError
+from trl_watermark.settings import Count, NonNegative
 
-MIN_SENTENCE_WORDS = 3
-MAX_CODE_BITS = 64
-
-
-def sentences(text: str) -> list[tuple[int, str]]:
-    """Each sentence, after the offset of its end. A fragment too short to carry a bit joins the next one."""
-    found, start = [], 0
-    for boundary in sentencex.get_sentence_boundaries("en", text):
-        piece = text[start : boundary["end_index"]]
-        if len(piece.split()) >= MIN_SENTENCE_WORDS:
-            found.append((start + len(piece.rstrip()), piece.strip()))
-            start = boundary["end_index"]
-    return found
+OTHER_HEADS, HEADS_AT_ONCE = 16_383, 4096
+LEAST_SENTENCES = 2
+END_BONUS = 0.3  # A tilt takes probability from every token that it leaves alone, and sentences would run on.
+TEACHING_EVIDENCE = 0.25  # What a unit of a token's score says of its sentence's sign, in nats.
 
 
 class SequentialDetector(ClassifierDetector):
-    """Scores each sentence alone. A text's score is the mean of (2c − 1)·D over its sentences, c being their bits."""
+    """Asks how well the sentences' scores follow the code. The p-value is a rank among other heads' answers."""
 
     kind = "sequential"
     default_settings: ClassVar[dict[str, Any]] = {
+        "form": "seeded",
         "code": "10",
         "lambda_nw": 1.0,
-        "max_tokens": 48,
-        "num_negatives": 256,
-        "num_calibration_texts": 256,
-        "pairs_per_step": 16,
-        "learning_rate": 5e-5,
+        "imitation_steps": 400,
+        **{
+            name: value
+            for name, value in ClassifierDetector.default_settings.items()
+            if name not in ("negatives", "pretraining_steps")
+        },
     }
-    smallest_p_value = 0.0
+    setting_kinds: ClassVar[dict[str, Any]] = ClassifierDetector.setting_kinds | {
+        "lambda_nw": NonNegative,
+        "imitation_steps": Count,
+    }
+    smallest_p_value = 1 / (1 + OTHER_HEADS)
+    least_margin = 1.0  # Whatever a text leans to cancels between its 0s and its 1s.
 
     def __init__(self, backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, key: Key, **settings: Any):
         super().__init__(backbone, tokenizer, key, **settings)
-        code = self.settings["code"]
-        # A writer's sentences lean to one sign, so an unbalanced code would match them too often.
-        if (
-            not isinstance(code, str)
-            or not re.fullmatch(f"[01]{{2,{MAX_CODE_BITS}}}", code)
-            or code.count("1") * 2 != len(code)
-        ):
-            raise WatermarkError(
-                f"The code must be a quoted string of up to {MAX_CODE_BITS} bits, with as many 0s as 1s, not {code!r}."
-            )
-        self.phases = sorted({code[shift:] + code[:shift] for shift in range(len(code))})
+        phases.require_balanced(self.settings["code"])
+        self.signs = phases.signs_of(self.settings["code"])
+        words = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+        self.end_tokens = {token for token, word in enumerate(words) if phases.SENTENCE_END.search(word)}
+        if not self.end_tokens:
+            raise WatermarkError("The sequential code needs sentences, and no token of this model ends one.")
 
-    @torch.no_grad()
-    def evidence(self, texts: Sequence[str]) -> list[Evidence]:
-        """The code may start anywhere, so that a lost sentence can't invert it. The p-value allows for that."""
-        split = [self._encode_sentences([normalize(text)]) for text in texts]
-        found = []
-        for encoded, scores in zip(split, self._sentence_scores(split), strict=True):
-            # Repeated sentences keep their place in the code, and count once.
-            fresh = sorted({tuple(ids): index for index, ids in reversed(list(enumerate(encoded)))}.values())
-            signed = torch.stack([scores * _signs(phase, scores) for phase in self.phases])[:, fresh]
-            p_value = len(self.phases) * binom.sf(int((signed > 0).sum(1).max()) - 1, len(fresh), 0.5)
-            score = signed.sum(1).max().item() / max(len(fresh), 1)
-            found.append(Evidence(score, min(float(p_value), 1.0), sum(len(encoded[index]) for index in fresh)))
-        return found
+    @property
+    def token_scores(self) -> Tensor:
+        """The second row holds in every sentence, whatever its sign."""
+        return torch.cat([super().token_scores, END_BONUS * self._is_end[None]])
 
-    @torch.no_grad()
-    def rewards(self, texts: Sequence[str]) -> list[list[tuple[int, float]]]:
-        """One reward a sentence. It is bounded, so that the code is worth more than one extreme sentence."""
-        split = [sentences(text) for text in texts]
-        with self._training_precision():
-            scores = self._sentence_scores([tokenize([s for _, s in parts], self.tokenizer) for parts in split])
-        signed = [(ours * _signs(self.settings["code"], ours)).tanh().tolist() for ours in scores]
-        return [[(end, r) for (end, _), r in zip(*pair, strict=True)] for pair in zip(split, signed, strict=True)]
+    def marking_contexts(self, hidden: Tensor, logprobs: Tensor | None = None) -> Tensor:
+        return super().marking_contexts(hidden).expand(-1, 2)
 
-    def prepare(self, negatives: Negatives) -> None:
-        texts = negatives.attacked(negatives.human(self.settings["num_negatives"], 128))
-        self._unmarked = self._encode_sentences(texts)
-        if not self._unmarked:
-            raise WatermarkError("The human texts hold no sentence.")
+    def marking_signs(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """The policy has nothing but the text to tell it the phase, so that is what it is taught to go by."""
+        rows = ids.masked_fill(~mask, -1).tolist()
+        ends = torch.tensor([phases.sentence_ends(row, self.end_tokens) for row in rows])
+        scores = self._outputs[ids.to(self._outputs.device)].float() @ self._unit_head()
+        signs = phases.expected_signs(TEACHING_EVIDENCE * scores.cpu() * mask.cpu(), ends, self.signs)
+        return torch.stack([signs, torch.ones_like(signs)], -1).to(ids.device)
 
-    def update(self, marked_texts: Sequence[str]) -> dict[str, float]:
-        code, size = self.settings["code"], self.settings["pairs_per_step"]
-        labelled = [
-            (ids, _sign(code, index))
-            for text in marked_texts
-            for index, ids in enumerate(self._encode_sentences([text]))
-        ]
-        if self.settings["learning_rate"] == 0 or not labelled:
-            return {}
-        random.shuffle(labelled)
-        steps = [self._code_step(labelled[start : start + size]) for start in range(0, len(labelled), size)]
-        return steps[0]
+    def sentence_scores(self, texts: Sequence[str]) -> list[list[float]]:
+        """Each is about standard normal in unmarked text. In marked text, their signs spell the code."""
+        direction = self.network.direction().detach()
+        with torch.no_grad():
+            return [(normalize(self._sentences(terms), dim=1) @ direction).tolist() for terms in self._terms(texts)]
 
-    @torch.no_grad()
-    def calibrate(self, negatives: Negatives) -> None:
-        """Put zero at the median of held-out human sentences, so that each bit of theirs is a fair coin."""
-        texts = negatives.human(self.settings["num_calibration_texts"], 128, held_out=True)
-        encoded = self._encode_sentences(texts)
-        if encoded:
-            self.state["median"] = self._scores(encoded).median()
+    @cached_property
+    def _is_end(self) -> Tensor:
+        tokens = torch.arange(len(self._outputs), device=self._outputs.device)
+        return torch.isin(tokens, tokens.new_tensor([*self.end_tokens]))
 
-    def _encode_sentences(self, texts: Sequence[str]) -> list[list[int]]:
-        return self._encode([sentence for text in texts for _, sentence in sentences(text)])
+    def _gather_negatives(self, negatives: Negatives) -> None:
+        self._unmarked = negatives.attacked(negatives.human(self.settings["num_negatives"], 32))
 
-    def _sentence_scores(self, texts: Sequence[Sequence[list[int]]]) -> tuple[Tensor, ...]:
-        scores = self._scores([ids for text in texts for ids in text]) - self.state.get("median", 0)
-        return scores.split([len(text) for text in texts])
+    def _sentences(self, terms: Terms) -> Tensor:
+        """(sentences, output). One that only repeats another keeps its place in the code, and has no features."""
+        reading, features = terms.reading, terms.features
+        ends = phases.sentence_ends(reading.ids[reading.start :], self.end_tokens)
+        numbers = torch.tensor([0, *ends], device=features.device).cumsum(0)[[p - reading.start for p in terms.places]]
+        count = int(numbers[-1]) + 1 if len(numbers) else 0
+        return features.new_zeros(count, features.shape[1]).index_add(0, numbers, features)
 
-    def _code_step(self, labelled: Sequence[tuple[list[int], float]]) -> dict[str, float]:
-        marked, signs = zip(*labelled, strict=True)
-        with self._training_precision():
-            scores = self._scores([*marked, *random.choices(self._unmarked, k=max(1, len(marked) // 2))])
-        margins = scores[: len(marked)] * scores.new_tensor(signs)
-        loss = -logsigmoid(margins).mean() + self.settings["lambda_nw"] * scores[len(marked) :].square().mean()
-        self._descend(loss)
-        return {"loss": loss.item(), "margin": margins.mean().item()}
+    def _spelled(self, sentences: Tensor, phase: int = 0) -> Tensor:
+        """The code's sign for each of `sentences`, (sentences,)."""
+        return self.signs[(torch.arange(len(sentences)) + phase) % len(self.signs)].to(sentences)
 
+    def _score(self, terms: Terms) -> Tensor:
+        """From the first phase alone, which makes it standard normal over keys."""
+        sentences = self._sentences(terms)
+        return normalize(self._spelled(sentences) @ sentences, dim=0) @ self.network.direction()
 
-def _sign(code: str, index: int) -> float:
-    return 2.0 * int(code[index % len(code)]) - 1
+    def _judge(self, terms: Terms) -> Evidence:
+        sentences = self._sentences(terms).cpu()
+        if sentences.any(1).sum() < LEAST_SENTENCES:
+            return Evidence(0.0, 1.0, 0)
+        own = self.network.direction().cpu() / self._margin(terms.reading)
+        heads = torch.cat([own[None], _other_heads(len(own))])
+        fits = torch.cat([phases.agreement(some @ sentences.T, self.signs) for some in heads.split(HEADS_AT_ONCE)])
+        spread, mean = torch.std_mean(fits[1:])
+        return Evidence(((fits[0] - mean) / spread).item(), (fits >= fits[0]).double().mean().item(), len(terms.places))
+
+    def _loss(self, marked: Sequence[Terms], unmarked: Sequence[Terms]) -> tuple[Tensor, Tensor]:
+        """Each marked text is taken at the phase that suits it best, since its prompt chose where it began."""
+        direction, signed = self.network.direction(), []
+        for sentences in map(self._sentences, marked):
+            scores = normalize(sentences, dim=1) @ direction
+            signed.append(max((scores * self._spelled(sentences, at) for at in range(len(self.signs))), key=torch.sum))
+        margins = torch.cat(signed)
+        others = normalize(torch.cat([self._sentences(terms) for terms in unmarked]), dim=1) @ direction
+        # Scores have a spread of 1 by their scale, so only more than that is held against the detector.
+        excess = (others.square().sum() / max(len(others), 1) - 1).relu()
+        count = max(len(margins), 1)
+        return -logsigmoid(margins).sum() / count + self.settings["lambda_nw"] * excess, margins.sum() / count
 
 
-def _signs(code: str, like: Tensor) -> Tensor:
-    return like.new_tensor([_sign(code, index) for index in range(len(like))])
+@cache
+def _other_heads(size: int) -> Tensor:
+    """As other keys would seed them. They are the same everywhere, and so are the verdicts."""
+    return normalize(Key(bytes(KEY_BYTES)).gaussian(OTHER_HEADS, size), dim=1) * size**0.5

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
 from itertools import chain
 from statistics import fmean, pvariance
 from time import perf_counter
@@ -108,8 +107,7 @@ class WatermarkPPOTrainer(PairedTrainer):
         vault = Vault(args.output_dir, args.key_file)
         negatives = TrainingNegatives(self.ref_model, processing_class, prompts, list(human_texts), args.attacks)
         room_to_align = args.alignment_kl if args.kl_coef is None and args.alpha > 0 else NOISE
-        keyed = (partial(KeyedMark, room=room_to_align), partial(ContinuedMark, room=room_to_align))
-        mark, earlier = choose_mark(args, self.policy_model, vault, negatives, *keyed)
+        mark, earlier = choose_mark(args, self.policy_model, vault, negatives, KeyedMark, ContinuedMark, room_to_align)
         self.objective = choose_objective(args, mark)
         super().__init__(
             model=self.policy_model,
@@ -167,11 +165,13 @@ class WatermarkPPOTrainer(PairedTrainer):
         texts, mask = samples.texts(self.processing_class), samples.response_mask
         scores = self.score(prompts, samples, texts) if args.alpha else torch.zeros(len(prompts), device=args.device)
         penalties = (args.missing_eos_penalty or 0.0) * ~samples.stopped
-        rewards = maths.terminal_rewards(objective.weigh(scores) - penalties, mask) + mark.text_rewards(samples, texts)
         with self.accelerator.autocast():
             ref_hidden = samples.states_in(self.ref_model, args.per_device_train_batch_size)
             values = self.critic.values(samples)
         reading = mark.read(samples, ref_hidden)
+        mark.write_negatives(self.whole_policy, samples)
+        rewards = maths.terminal_rewards(objective.weigh(scores) - penalties, mask)
+        rewards += mark.text_rewards(samples, texts, ref_hidden, objective.budget.beta)
         rewards, metrics = objective.penalize(rewards, samples, ref_hidden, reading)
         advantages = maths.generalized_advantages(rewards, values, mask, args.gamma, args.lam)
         normalized = objective.normalize(advantages, mask) * mask

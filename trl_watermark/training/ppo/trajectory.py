@@ -13,7 +13,7 @@ class Trajectory:
 
     samples: Samples
     ref_hidden: Tensor  # (batch, response, hidden)
-    reading: Tensor  # The same from the detector's backbone.
+    reading: Tensor  # (batch, response, any): what the mark needs to know of each position
     values: Tensor  # (batch, response)
     returns: Tensor  # (batch, response)
     advantages: Tensor  # (batch, response)
