@@ -13,7 +13,7 @@ from typer.main import get_command
 
 import trl_watermark
 from trl_watermark.cli.main import build_app
-from trl_watermark.detectors.base import BUILT_IN_KINDS, detector_class_for
+from trl_watermark.detectors.base import BUILT_IN_KINDS, PUBLISHED, PUBLISHED_KINDS, detector_class_for
 from trl_watermark.evaluation.suite import Suite
 from trl_watermark.runs.recipe import MarkRecipe, Recipe, RewardDefinition, RewardTraining, SupervisedTraining
 from trl_watermark.runs.yaml_files import read_yaml
@@ -34,8 +34,10 @@ DETECTOR_SETTINGS = {
     "constant_share": "The share of the mark that doesn't depend on the context.",
     "num_fit_texts": "Texts that the starting model writes for the detector to be fitted on.",
     "learning_rate": "Of the detector's trained part.",
-    "negatives": "The kinds of unmarked text to learn from.",
-    "max_tokens": "Most tokens read at once.",
+    "form": "`seeded` starts from the key. `published` is the paper's, and starts blank.",
+    "imitation_steps": "Steps in which the policy learns to read the code's phase, before PPO.",
+    "negatives": "The kinds of unmarked text to learn from. `twin` is the policy's own, with the mark taken out.",
+    "max_tokens": "Most tokens of a text that is learned from, or calibrated on.",
     "num_negatives": "Unmarked texts of each kind to learn from.",
     "num_calibration_texts": "Held-out unmarked texts that fix the p-values.",
     "pretraining_steps": "Steps before the policy's first update.",
@@ -117,9 +119,9 @@ def settings() -> Iterator[str]:
     yield from ("### PPOConfig", inspect.getdoc(PPOConfig))
     yield table(["Setting", "Default"], [[f"`{name}`", default_of(f)] for name, f in own_fields(PPOConfig).items()])
     yield "### Detector settings"
-    for kind in BUILT_IN_KINDS:
-        defaults = detector_class_for(kind).default_settings
-        yield f"Under `detector_settings`, for `detector: {kind}`:"
+    for kind, form in [*((kind, None) for kind in BUILT_IN_KINDS), *((kind, PUBLISHED) for kind in PUBLISHED_KINDS)]:
+        defaults = detector_class_for(kind, form).default_settings
+        yield f"Under `detector_settings`, for `detector: {kind}`{f' with `form: {form}`' if form else ''}:"
         yield settings_table((name, shown(value), DETECTOR_SETTINGS.get(name)) for name, value in defaults.items())
 
 

@@ -1,4 +1,4 @@
-# The paper's B.1: human negatives alone. `classifier` adds a model's text, and `trlwm evaluate` shows the difference.
+# The paper's B.1: human negatives alone. Add `starting_model` to them, and `trlwm evaluate` shows the difference.
 # Not run at this size.
 alpha: 0
 detector: classifier

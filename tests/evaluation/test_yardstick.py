@@ -135,3 +135,10 @@ def test_tasks_without_the_extra_say_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     with pytest.raises(WatermarkError, match="pip install"):
         load_tasks(["piqa"])
+
+
+def test_an_answer_of_one_word_counts_as_one_token(tokenizer, words):
+    texts = [" ".join(words[:count]) for count in (49, 1, 0, 50)]
+    values = quality.by_token([1.0, 9.0, None, 2.0], texts, tokenizer)
+    assert values[2] is None
+    assert (values[0] + values[1] + values[3]) / 3 == pytest.approx((49 + 9 + 100) / 100)

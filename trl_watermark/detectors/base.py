@@ -53,6 +53,7 @@ class Evidence:
     p_value: float
     num_scored_tokens: int
     passages: tuple[Passage, ...] = ()
+    least_p_value: float = 0.0  # That a text of this size could have reached.
 
 
 @dataclass(frozen=True)
@@ -298,7 +299,7 @@ def checked_prompts(prompts: str | Sequence[Asked] | None, count: int) -> list[A
 
 
 def judge(text_id: str | int, found: Evidence, fpr: float, detector_id: str) -> Detection:
-    if found.num_scored_tokens < MIN_SCORED_TOKENS:
+    if found.num_scored_tokens < MIN_SCORED_TOKENS or found.least_p_value > fpr:
         return Detection(text_id, found.score, 1.0, found.num_scored_tokens, False, "too_short", [], detector_id)
     is_marked = found.p_value <= fpr
     passages = [passage for passage in found.passages if passage.p_value <= fpr]

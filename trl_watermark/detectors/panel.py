@@ -77,4 +77,5 @@ class Panel:
     def _corrected(self, found: Evidence) -> Evidence:
         count = len(self.detectors)
         passages = tuple(replace(passage, p_value=min(count * passage.p_value, 1.0)) for passage in found.passages)
-        return replace(found, p_value=min(count * found.p_value, 1.0), passages=passages)
+        p_value, least = min(count * found.p_value, 1.0), count * found.least_p_value
+        return replace(found, p_value=p_value, passages=passages, least_p_value=least)

@@ -59,14 +59,16 @@ class PublishedCode(PublishedClassifier):
     def evidence(self, texts: Sequence[str]) -> list[Evidence]:
         """The code may start anywhere, so that a lost sentence can't invert it. The p-value allows for that."""
         split = [self._encode_sentences([normalize(text)]) for text in texts]
-        found = []
+        found, is_format_1 = [], "form" in self.unstored_settings
         for encoded, scores in zip(split, self._sentence_scores(split), strict=True):
             # Repeated sentences keep their place in the code, and count once.
             fresh = sorted({tuple(ids): index for index, ids in reversed(list(enumerate(encoded)))}.values())
             signed = torch.stack([scores * _signs(phase, scores) for phase in self.phases])[:, fresh]
             p_value = len(self.phases) * binom.sf(int((signed > 0).sum(1).max()) - 1, len(fresh), 0.5)
             score = signed.sum(1).max().item() / max(len(fresh), 1)
-            found.append(Evidence(score, min(float(p_value), 1.0), sum(len(encoded[index]) for index in fresh)))
+            least = 0.0 if is_format_1 else len(self.phases) * 0.5 ** len(fresh)
+            num_tokens = sum(len(encoded[index]) for index in fresh)
+            found.append(Evidence(score, min(float(p_value), 1.0), num_tokens, least_p_value=least))
         return found
 
     @torch.no_grad()

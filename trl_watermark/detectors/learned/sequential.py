@@ -103,7 +103,7 @@ class SequentialDetector(ClassifierDetector):
     def _judge(self, terms: Terms) -> Evidence:
         sentences = self._sentences(terms).cpu()
         if sentences.any(1).sum() < LEAST_SENTENCES:
-            return Evidence(0.0, 1.0, 0)
+            return Evidence(0.0, 1.0, len(terms.places), least_p_value=1.0)
         own = self.network.direction().cpu() / self._margin(terms.reading)
         heads = torch.cat([own[None], _other_heads(len(own))])
         fits = torch.cat([phases.agreement(some @ sentences.T, self.signs) for some in heads.split(HEADS_AT_ONCE)])
