@@ -10,7 +10,7 @@ from torch.nn.functional import one_hot
 
 from trl_watermark import WatermarkError
 from trl_watermark.evaluation import rare_words
-from trl_watermark.evaluation.quality import log_perplexities, repetition, variety
+from trl_watermark.evaluation.quality import by_token, log_perplexities, repetition, variety
 from trl_watermark.evaluation.tasks import load_tasks, task_changes, task_outcomes
 from trl_watermark.evaluation.writer import CHAT, GREEDY, Writer
 from trl_watermark.models import load_causal_lm
@@ -139,6 +139,6 @@ def test_tasks_without_the_extra_say_how_to_get_it(monkeypatch):
 
 def test_an_answer_of_one_word_counts_as_one_token(tokenizer, words):
     texts = [" ".join(words[:count]) for count in (49, 1, 0, 50)]
-    values = quality.by_token([1.0, 9.0, None, 2.0], texts, tokenizer)
+    values = by_token([1.0, 9.0, None, 2.0], texts, tokenizer)
     assert values[2] is None
     assert (values[0] + values[1] + values[3]) / 3 == pytest.approx((49 + 9 + 100) / 100)
