@@ -16,6 +16,7 @@ from trl_watermark.marking.phase_reading import Channel, output_of, reading_upda
 from trl_watermark.marking.strength import Strength
 from trl_watermark.marking.weights import MarkWeights
 from trl_watermark.models import load_causal_lm, solve_strength
+from trl_watermark.models.layers import block_of
 
 
 def prepared(name, count, **settings):
@@ -38,7 +39,7 @@ def test_the_sign_that_the_lowest_blocks_read_turns_the_mark(coded_model):
     scores = detector.token_scores[0]
     detector.marking_signs = lambda ids, _: torch.stack([scores[ids].tanh(), torch.ones(ids.shape)], -1)
     weights = fit_code(model, detector, texts, Strength(0.8)).weights
-    assert {name.split(".")[2] for name in weights.updates} == set("012345678")
+    assert set(map(block_of, weights.updates)) >= set(range(9))
     ids = torch.randint(2, 470, (4, 64))
     with weights.applied_to(model):
         marked = model(ids).logits

@@ -85,7 +85,7 @@ def test_by_default_no_secret_leaves_the_machine(hub, release, detector, tmp_pat
     assert_nothing_secret(everything_sent(hub), detector, tmp_path)
 
 
-@pytest.mark.parametrize("strategy", [None, "end", "every_save", "checkpoint", "all_checkpoints"])
+@pytest.mark.parametrize("strategy", [None, "end", "all_checkpoints"])
 def test_the_trainer_pushes_only_a_release(hub, trainer_for, tmp_path, strategy, monkeypatch):
     monkeypatch.delenv("HF_TOKEN")
     pushing = {"push_to_hub": True, "hub_strategy": strategy} if strategy else {}

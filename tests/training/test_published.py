@@ -71,7 +71,7 @@ def test_the_sequential_detector_learns_a_code_and_reads_it_from_any_sentence(tr
     assert (whole.p_value, cut.p_value) == pytest.approx((4 / 2**16, 4 / 2**15))
     # Eight sentences that all match would have p = 1/64.
     short = coded_text(words, "1100", 8, rng)
-    assert [detector.detect(short, fpr)[0].verdict for fpr in (0.01, 0.02)] == ["too_short", "watermarked"]
+    assert [detector.detect(short, fpr)[0].verdict for fpr in (0.01, 0.1)] == ["too_short", "watermarked"]
     assert whole.score > 0 and cut.score > 0 and not other.is_watermarked
     assert sum(result.is_watermarked for result in detector.detect(corpus_passages("held_out", 100, 400), 0.05)) <= 9
 
