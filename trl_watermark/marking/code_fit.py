@@ -131,6 +131,6 @@ def _filled(model: PreTrainedModel, channel: Channel, filling: dict[str, LowRank
     """Examples whose context is what the channel really holds."""
     before = output_of(model, channel.block, ids)
     with MarkWeights(filling).applied_to(model):
-        signs = (output_of(model, channel.block, ids) - before) @ channel.vector / channel.vector.square().sum()
+        signs = channel.signs_in(output_of(model, channel.block, ids) - before)
     mask = torch.ones_like(ids, dtype=torch.bool)
     return Examples(ids, mask, mask.flatten(), signs.reshape(-1, 1), None)

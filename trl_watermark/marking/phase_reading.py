@@ -32,9 +32,13 @@ class Channel:
     block: str  # Whose output first holds it.
     vector: Tensor  # (hidden,): what a sign of +1 adds there
 
+    def signs_in(self, change: Tensor) -> Tensor:
+        """From a change to the block's output, (..., hidden), to what it puts in the channel, (...)."""
+        return change @ self.vector / self.vector.square().sum()
+
 
 class Trained:
-    """A low-rank update whose reader is kept in whitened coordinates. Plain ones learn several times more slowly."""
+    """A low-rank update whose reader is kept in whitened coordinates, so that one learning rate suits every input."""
 
     def __init__(self, inputs: Tensor, outputs: Tensor, facts: Tensor) -> None:
         """The first ranks start by reading `facts`, (positions, facts), as well as a linear layer can."""
@@ -74,10 +78,8 @@ def reading_updates(
     groups = [{"params": [p.reader], "lr": READER_RATE / math.sqrt(len(p.root))} for p in parts.values()]
     groups += [{"params": [p.writer for p in parts.values()], "lr": WRITER_RATE}]
     optimizer = torch.optim.Adam([*groups, {"params": [sign_reader], "lr": CHANNEL_RATE}], betas=(0.9, 0.98))
-    weights, rates = (
-        [w for group in optimizer.param_groups for w in group["params"]],
-        [*map(_rate, optimizer.param_groups)],
-    )
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    rates = [group["lr"] for group in optimizer.param_groups]
 
     def current() -> tuple[dict[str, LowRank], LowRank]:
         filling = LowRank(parts[last].read(sign_reader), vector[:, None].to(sign_reader))
@@ -91,7 +93,7 @@ def reading_updates(
             updates, filling = current()
             with MarkWeights(updates | {last: updates[last].plus(filling)}).applied_to(model):
                 change = output_of(model, channel.block, ids) - before
-            signs = change @ vector / vector.square().sum()
+            signs = channel.signs_in(change)
             damage = (change - signs[..., None] * vector).square().sum(-1) / before.square().sum(-1)
             # Held back at first, or the blocks would never find a way to the sign.
             weight = DAMAGE_WEIGHT * min(1, 0.15 + 1.7 * step / num_steps)
@@ -117,10 +119,6 @@ def output_of(model: PreTrainedModel, block: str, ids: Tensor) -> Tensor:
 
 class _Reached(Exception):
     pass
-
-
-def _rate(group: dict[str, Any]) -> float:
-    return group["lr"]
 
 
 def _signs(detector: SequentialDetector, ids: Tensor) -> Tensor:

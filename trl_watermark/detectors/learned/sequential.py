@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_watermark.detectors.base import Evidence, Negatives
 from trl_watermark.detectors.key import KEY_BYTES, Key
+from trl_watermark.detectors.keyed.tally import MIN_MARGIN
 from trl_watermark.detectors.learned import phases
 from trl_watermark.detectors.learned.classifier import ClassifierDetector, Terms
 from trl_watermark.errors import WatermarkError
@@ -42,7 +43,7 @@ class SequentialDetector(ClassifierDetector):
         "imitation_steps": Count,
     }
     smallest_p_value = 1 / (1 + OTHER_HEADS)
-    least_margin = 1.0  # Whatever a text leans to cancels between its 0s and its 1s.
+    least_margin = MIN_MARGIN  # Whatever a text leans to cancels between its 0s and its 1s.
 
     def __init__(self, backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, key: Key, **settings: Any):
         super().__init__(backbone, tokenizer, key, **settings)
