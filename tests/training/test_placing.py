@@ -8,8 +8,9 @@ import torch
 from peft import IA3Config, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from trl_watermark.marking.weights import LowRank, MarkWeights
+from trl_watermark.marking.weights import MarkWeights
 from trl_watermark.models import load_causal_lm
+from trl_watermark.models.low_rank import LowRank
 from trl_watermark.training import lora, placing, saving
 from trl_watermark.training.origin import adapter_in, with_adapter
 from trl_watermark.training.patches import Snapshot

@@ -25,8 +25,9 @@ from trl_watermark.marking.fit import Fitted, fit_mark
 from trl_watermark.marking.least_squares import overlooking_updates
 from trl_watermark.marking.phase_reading import Channel, output_of, reading_updates
 from trl_watermark.marking.strength import Strength
-from trl_watermark.marking.weights import LowRank, MarkWeights
+from trl_watermark.marking.weights import MarkWeights
 from trl_watermark.models import context_length
+from trl_watermark.models.low_rank import LowRank
 
 READING_BLOCKS = 4
 CHANNEL_SIZE = 0.2  # As a share of the state's length where it is written. Higher up, the state is many times longer.

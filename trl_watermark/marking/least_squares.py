@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from trl_watermark.marking.anatomy import Anatomy, direct_responses, hooked
 from trl_watermark.marking.examples import Batch, Examples
-from trl_watermark.marking.weights import LowRank
+from trl_watermark.models.low_rank import LowRank
 
 MOST_INPUTS = 4096  # Of a wider layer's inputs, only the most active are read. It bounds memory and overfitting.
 WRITING_RIDGE, OVERLOOKING_RIDGE = 0.02, 0.003

@@ -14,7 +14,8 @@ from trl_watermark.detectors.outputs import embedding_chunks
 from trl_watermark.marking.anatomy import FinalNorm
 from trl_watermark.marking.examples import Batch
 from trl_watermark.marking.least_squares import Regression
-from trl_watermark.marking.weights import LowRank, MarkWeights
+from trl_watermark.marking.weights import MarkWeights
+from trl_watermark.models.low_rank import LowRank
 
 RIDGE = 0.003
 

@@ -17,8 +17,9 @@ from transformers import PreTrainedModel
 
 from trl_watermark.detectors.learned.sequential import SequentialDetector
 from trl_watermark.marking.anatomy import Anatomy, hooked
-from trl_watermark.marking.weights import LowRank, MarkWeights
+from trl_watermark.marking.weights import MarkWeights
 from trl_watermark.models import last_hidden_states
+from trl_watermark.models.low_rank import LowRank
 
 RANK = 8
 READER_RATE, WRITER_RATE, CHANNEL_RATE = 0.04, 0.0012, 0.0006

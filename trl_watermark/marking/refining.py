@@ -9,7 +9,8 @@ from transformers import PreTrainedModel
 
 from trl_watermark.marking.anatomy import Anatomy, hooked
 from trl_watermark.marking.examples import Batch
-from trl_watermark.marking.weights import LowRank, MarkWeights
+from trl_watermark.marking.weights import MarkWeights
+from trl_watermark.models.low_rank import LowRank
 
 READER_RATE, WRITER_RATE = 0.04, 0.08  # As shares of what a reader gives, and of a writer's weights.
 WARMUP_STEPS = 4

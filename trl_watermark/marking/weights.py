@@ -3,31 +3,14 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-
-@dataclass(frozen=True)
-class LowRank:
-    """Adds `inputs @ reader.T @ writer.T` to a linear layer's output."""
-
-    reader: Tensor  # (rank, inputs)
-    writer: Tensor  # (outputs, rank)
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        return linear(linear(inputs, self.reader.to(inputs)), self.writer.to(inputs))
-
-    def scaled(self, factor: float) -> "LowRank":
-        return LowRank(self.reader, self.writer * factor)
-
-    def plus(self, other: "LowRank") -> "LowRank":
-        return LowRank(torch.cat([self.reader, other.reader]), torch.cat([self.writer, other.writer], 1))
+from trl_watermark.models.low_rank import Adding, LowRank
 
 
 @dataclass(frozen=True)
@@ -48,7 +31,7 @@ class MarkWeights:
         with ExitStack() as hooks:
             for name, update in self.updates.items():
                 if (layer := model.get_submodule(name)) is not model.get_output_embeddings():
-                    hooks.enter_context(layer.register_forward_hook(partial(_add, update)))
+                    hooks.enter_context(layer.register_forward_hook(Adding(update)))
             if self.final_norm is not None:
                 norm = model.get_submodule(self.final_norm)
                 hooks.enter_context(norm.register_forward_hook(self._after_final_norm))
@@ -83,10 +66,6 @@ class MarkWeights:
         """With `factor` times the updates, and the same sharpening."""
         updates = {name: update.scaled(factor) for name, update in self.updates.items()}
         return replace(self, updates=updates, output_shift=self.output_shift and self.output_shift.scaled(factor))
-
-
-def _add(update: LowRank, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    return output + update(inputs[0]).to(output.dtype)
 
 
 def _add_to(weight: Tensor, change: Tensor) -> None:

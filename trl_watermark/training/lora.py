@@ -9,11 +9,11 @@ from peft import PeftModel
 from peft.tuners.lora import Linear
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
-from trl_watermark.marking.weights import LowRank
 from trl_watermark.models import frozen_copy, is_quantized
+from trl_watermark.models.low_rank import Adding, LowRank
 
 
 def has_adapter(policy: Any) -> bool:
@@ -102,16 +102,6 @@ def merge_in_place(layer: Any, adapters: list[str] | None = None) -> None:
         for weight in layer.get_base_layer().parameters(recurse=False):
             weight.data = weight.data.clone()
         layer.merge(adapter_names=adapters)
-
-
-class Adding:
-    """A forward hook that adds a low-rank update to a layer's output."""
-
-    def __init__(self, update: LowRank) -> None:
-        self.update = update
-
-    def __call__(self, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        return output + self.update(inputs[0]).to(output.dtype)
 
 
 def _plain_twin(policy: Any, plain: Callable[[Any], nn.Module], share_weights: bool = True) -> PreTrainedModel:

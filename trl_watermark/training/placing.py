@@ -14,8 +14,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from trl_watermark.errors import WatermarkError
-from trl_watermark.marking.weights import LowRank, MarkWeights
+from trl_watermark.marking.weights import MarkWeights
 from trl_watermark.models import is_quantized
+from trl_watermark.models.low_rank import Adding, LowRank
 from trl_watermark.training import lora
 from trl_watermark.training.patches import Snapshot
 
@@ -61,7 +62,7 @@ def lay_under(policy: Any, weights: MarkWeights) -> None:
         output_layer = {name for name in weights.updates if model.get_submodule(name) is model.get_output_embeddings()}
         unquantised = {*_saved_whole(policy, weights), *output_layer, weights.final_norm}
         for name in weights.updates.keys() - unquantised:
-            _layer(policy, name).register_forward_hook(lora.Adding(weights.updates[name]))
+            _layer(policy, name).register_forward_hook(Adding(weights.updates[name]))
         weights = _only(weights, unquantised)
     _write_into_layers(policy, weights)
 
@@ -74,7 +75,7 @@ def raise_up(policy: Any, weights: MarkWeights, base: PreTrainedModel) -> None:
     beneath = _names(weights) - _saved_whole(policy, weights)
     for name in beneath:
         layer = _layer(policy, name)
-        for key in [key for key, hook in layer._forward_hooks.items() if isinstance(hook, lora.Adding)]:
+        for key in [key for key, hook in layer._forward_hooks.items() if isinstance(hook, Adding)]:
             del layer._forward_hooks[key]  # Not by its handle, since `policy` may be a copy.
         for weight, unmarked in zip(layer.parameters(), base.get_submodule(name).parameters(), strict=True):
             weight.data = unmarked.data

@@ -9,8 +9,9 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from trl_watermark.marking.weights import LowRank, MarkWeights
+from trl_watermark.marking.weights import MarkWeights
 from trl_watermark.models import last_hidden_states
+from trl_watermark.models.low_rank import LowRank
 from trl_watermark.training import lora, placing
 
 SHARES = {0: 0.82, 0.25: 0.725, 0.5: 0.7, 0.75: 0.426, 1: 0}  # Of `kl_budget` that the mark had, by α.

@@ -1,16 +1,16 @@
 """The classifier's trained parts: low-rank changes to a language model's upper blocks, and a scalar head."""
 
 import math
-from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, normalize
+from torch.nn.functional import normalize
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from trl_watermark.models import decoder_of, frozen_copy
 from trl_watermark.models.layers import block_of, linear_layers
+from trl_watermark.models.low_rank import Adding, LowRank
 
 RANK, SHARE_OF_BLOCKS = 8, 0.25
 
@@ -29,7 +29,7 @@ class Network(nn.Module):
                 inputs, outputs = _sizes(layer)
                 self.readers.append(torch.randn(RANK, inputs).to(backbone.device) / math.sqrt(inputs))
                 self.writers.append(torch.zeros(outputs, RANK, device=backbone.device))
-                layer.register_forward_hook(partial(_add, self.readers[-1], self.writers[-1]))
+                layer.register_forward_hook(Adding(LowRank(self.readers[-1], self.writers[-1])))
 
     @property
     def body(self) -> PreTrainedModel:
@@ -43,7 +43,3 @@ class Network(nn.Module):
 def _sizes(layer: nn.Linear | Conv1D) -> tuple[int, int]:
     """Not from its weight, which may be quantised."""
     return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
-
-
-def _add(reader: Tensor, writer: Tensor, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    return output + linear(linear(inputs[0], reader.to(inputs[0])), writer.to(inputs[0])).to(output.dtype)
