@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import binom, norm
 
 from trl_watermark.detectors.base import DEFAULT_FPR, Evidence
-from trl_watermark.evaluation.detection import detection, detection_of_openings, false_positives
+from trl_watermark.evaluation.detection import detection, detection_of_openings, false_positives, rates
 from trl_watermark.evaluation.figures import (
     NOT_NEGATIVE,
     SHARE,
@@ -98,6 +98,11 @@ def test_a_length_that_no_text_reached_or_that_cant_be_judged_says_so(tokenizer)
         (32, 1, "100.0% (2.5% to 100.0%)"),
         (64, 0, "no text this long"),
     ]
+
+
+def test_a_text_that_could_not_reach_a_threshold_is_no_true_negative_there():
+    strict, lenient = rates("false_positives", "", [Evidence(0.0, 0.5, 100, least_p_value=0.005)])
+    assert [(figure.n, figure.too_short) for figure in (strict, lenient)] == [(0, 1), (1, 0)]
 
 
 def test_texts_that_are_too_short_are_counted():

@@ -55,6 +55,9 @@ class Evidence:
     passages: tuple[Passage, ...] = ()
     least_p_value: float = 0.0  # That a text of this size could have reached.
 
+    def can_be_judged(self, fpr: float) -> bool:
+        return self.num_scored_tokens >= MIN_SCORED_TOKENS and self.least_p_value <= fpr
+
 
 @dataclass(frozen=True)
 class Detection:
@@ -299,7 +302,7 @@ def checked_prompts(prompts: str | Sequence[Asked] | None, count: int) -> list[A
 
 
 def judge(text_id: str | int, found: Evidence, fpr: float, detector_id: str) -> Detection:
-    if found.num_scored_tokens < MIN_SCORED_TOKENS or found.least_p_value > fpr:
+    if not found.can_be_judged(fpr):
         return Detection(text_id, found.score, 1.0, found.num_scored_tokens, False, "too_short", [], detector_id)
     is_marked = found.p_value <= fpr
     passages = [passage for passage in found.passages if passage.p_value <= fpr]

@@ -7,7 +7,7 @@ from typing import Protocol
 from transformers import PreTrainedTokenizerBase
 
 from trl_watermark.data.prompts import Prompt
-from trl_watermark.detectors.base import DEFAULT_FPR, MIN_SCORED_TOKENS, Asked, Evidence
+from trl_watermark.detectors.base import DEFAULT_FPR, Asked, Evidence
 from trl_watermark.evaluation.figures import Figure, Metric, rate
 from trl_watermark.evaluation.quality import encode
 
@@ -37,11 +37,14 @@ def prompt_settings(scorer: Scorer, prompts: Sequence[Prompt]) -> list[list[Aske
 
 def rates(metric: Metric, name: str, evidence: Sequence[Evidence], smallest_p_value: float = 0.0) -> list[Figure]:
     """Marked texts that are too short count as missed. Unmarked ones can't be flagged, and are counted apart."""
-    p_values = [found.p_value for found in evidence if found.num_scored_tokens >= MIN_SCORED_TOKENS]
-    too_short = len(evidence) - len(p_values)
-    if metric != "false_positives":
-        p_values += [1.0] * too_short
-    return [rate(metric, name, p_values, fpr).but(too_short=too_short) for fpr in FPRS if fpr >= smallest_p_value]
+
+    def at(fpr: float) -> Figure:
+        p_values = [found.p_value for found in evidence if found.can_be_judged(fpr)]
+        too_short = len(evidence) - len(p_values)
+        missed = [] if metric == "false_positives" else [1.0] * too_short
+        return rate(metric, name, p_values + missed, fpr).but(too_short=too_short)
+
+    return [at(fpr) for fpr in FPRS if fpr >= smallest_p_value]
 
 
 def detection(scorer: Scorer, texts: Sequence[str], prompts: Sequence[Asked] | None = None) -> list[Figure]:

@@ -61,10 +61,10 @@ class CachedScorer:
         return self._cached(f"Judging with prompts: {self.key}", list(zip(texts, prompts, strict=True)), compute)
 
     def _cached(self, description: str, items: Sequence[Any], compute: Callable[..., list[Evidence]]) -> list[Evidence]:
-        rows = self.cache.for_each(
-            description, None, items, lambda chunk: [[e.score, e.p_value, e.num_scored_tokens] for e in compute(chunk)]
-        )
-        return [Evidence(*row) for row in rows]
+        def rows(chunk: Sequence[Any]) -> list[Any]:
+            return [[e.score, e.p_value, e.num_scored_tokens, e.least_p_value] for e in compute(chunk)]
+
+        return [Evidence(*row[:3], (), *row[3:]) for row in self.cache.for_each(description, None, items, rows)]
 
 
 @dataclass
