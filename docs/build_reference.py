@@ -31,7 +31,8 @@ writes this page from the code.
 DETECTOR_SETTINGS = {
     "context_size": "Directions of the backbone's state on which a token's score depends.",
     "output_size": "Directions of the output embeddings in which tokens are scored.",
-    "constant_share": "The share of the mark that doesn't depend on the context.",
+    "constant_share": "The share of the mark that doesn't depend on the context. By default 0.12, and 0.02 "
+    "for a chat model.",
     "num_fit_texts": "Texts that the starting model writes for the detector to be fitted on.",
     "learning_rate": "Of the detector's trained part.",
     "form": "`seeded` starts from the key. `published` is the paper's, and starts blank.",

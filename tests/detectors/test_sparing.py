@@ -9,11 +9,13 @@ FREQUENCY = torch.tensor([0.01] * 2 * WORDS + [1e-7] * 2 * WORDS)  # Common word
 PLACES = torch.arange(LENGTH).expand(TEXTS, -1)
 
 
-def contexts(components, choices, are_answers=False):
+def contexts(components, choices, are_answers=False, drift=None):
     """At each position, a model hesitates between one pair of words, which `choices` names."""
     stakes = Stakes(components.shape[-1], FREQUENCY)
     for text, pairs in zip(components, choices, strict=True):
         stakes.add(text, one_hot(pairs, 2 * WORDS).repeat_interleave(2, 1) / 2, are_answers)
+    if drift is not None:
+        stakes.add_drift(drift)
     return components @ stakes.least_harmful(4).float()
 
 
@@ -57,3 +59,15 @@ def test_contexts_are_small_where_answers_open():
     components[:, :OPENING_TOKENS] = torch.ones(16)
     spared, unspared = (contexts(components, PLACES, each)[0, 0].square().sum() for each in (True, False))
     assert spared < 0.02 < 0.1 < unspared
+
+
+def test_contexts_avoid_the_components_that_edits_upset():
+    components = torch.randn(TEXTS, LENGTH, 16)
+    drift = torch.randn(TEXTS, LENGTH, 16) * torch.tensor([1.0] * 12 + [0.1] * 4)
+
+    def share_of_steady_components(drift):
+        found = contexts(components, PLACES, drift=drift).flatten(0, 1)
+        mixtures = torch.linalg.lstsq(components.flatten(0, 1), found).solution
+        return mixtures[12:].square().sum() / mixtures.square().sum()
+
+    assert share_of_steady_components(None) < 0.5 < 0.9 < share_of_steady_components(drift.flatten(0, 1))

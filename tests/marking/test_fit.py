@@ -131,5 +131,11 @@ def test_the_layers_that_add_to_the_hidden_state_are_found_by_running_the_model(
 
 
 def test_the_marks_cost_is_in_proportion_to_one_minus_alpha():
-    assert Strength.of(1) == Strength(0, 1)
-    assert Strength.of(0).tilt ** 2 == pytest.approx(4 * Strength.of(0.75).tilt ** 2)
+    assert Strength.of(1, is_chat=True) == Strength(0, 1)
+    assert Strength.of(0, True).tilt ** 2 == pytest.approx(4 * Strength.of(0.75, True).tilt ** 2)
+
+
+def test_a_base_model_is_tilted_as_a_chat_model_is_but_hardly_sharpened():
+    """Sampled at a temperature of 1, it would repeat itself twice as often with a chat model's sharpening."""
+    base, chat = (Strength.of(0.5, is_chat) for is_chat in (False, True))
+    assert base.tilt == chat.tilt and 1 < base.sharpening < 1.05 < 1.1 < chat.sharpening

@@ -66,15 +66,17 @@ class TokenScorer(Detector):
         newline = self.tokenizer.encode("\n", add_special_tokens=False)[-1:]
         return [*stop_token_ids(self.backbone, self.tokenizer), *newline]
 
-    def _fitting_states(self, negatives: Negatives) -> tuple[list[Tensor], list[Tensor]]:
-        """The backbone's, (positions, hidden) a text: on the starting model's usual answers, and on varied texts."""
+    def _fitting_states(self, negatives: Negatives) -> tuple[list[str], list[Tensor], list[Tensor]]:
+        """The starting model's usual answers, and the backbone's states on them and on varied texts."""
         reader, count = self.reader, self.num_fit_texts
         answers = negatives.sampled(count, FIT_TOKENS)
         usual = negatives.latest_states(self.backbone) or self._states(reader.read(answers))
         others = negatives.varied(math.ceil(VARIED_SHARE * count), FIT_TOKENS)
-        return usual, negatives.latest_states(self.backbone) or self._states(replace(reader, opening=()).read(others))
+        varied = negatives.latest_states(self.backbone) or self._states(replace(reader, opening=()).read(others))
+        return answers, usual, varied
 
     def _states(self, readings: Sequence[Reading]) -> list[Tensor]:
-        """Without the first position, an attention sink whose state is unlike any other."""
+        """(positions, hidden) a text. The first position is left out: an attention sink's state is like no other."""
         windows = read_windows(self.backbone, [reading.ids for reading in readings])
-        return [states[max(readings[window.text].start - 1, 1) :] for window, states in windows]
+        in_order = sorted(windows, key=lambda found: found[0].text)
+        return [states[max(readings[window.text].start - 1, 1) :] for window, states in in_order]

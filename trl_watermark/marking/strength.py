@@ -7,7 +7,8 @@ from typing import Self
 from torch import Tensor
 
 FULL_TILT = 1.0  # At α = 0.
-SHARPENING_PER_SQUARED_TILT = 0.23
+# For each unit of squared tilt. Chat models are sampled cold, where a tilt does more and a sharpening less.
+CHAT_SHARPENING, BASE_SHARPENING = 0.32, 0.06
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,10 @@ class Strength:
     sharpening: float = 1.0
 
     @classmethod
-    def of(cls, alpha: float) -> Self:
+    def of(cls, alpha: float, is_chat: bool) -> Self:
         """The mark's cost in KL, which grows with the square of its tilt, is in proportion to 1 − α."""
         tilt = FULL_TILT * math.sqrt(1 - alpha)
-        return cls(tilt, 1 + SHARPENING_PER_SQUARED_TILT * tilt**2)
+        return cls(tilt, 1 + (CHAT_SHARPENING if is_chat else BASE_SHARPENING) * tilt**2)
 
 
 def marked_logprobs(logprobs: Tensor, scores: Tensor, strength: Strength) -> Tensor:

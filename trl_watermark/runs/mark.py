@@ -86,9 +86,8 @@ def _fit_and_save(run: Run, recipe: MarkRecipe, on_step: Callable[[int, int], No
     else:
         detector = _earlier_detector(earlier, recipe, model, tokenizer)
     ids = [prompt.ids for prompt in prompts]
-    fit = fit_mark(
-        model, detector, fitting_texts(model, detector, ids, negatives.samples), Strength.of(recipe.alpha), on_step
-    )
+    strength = Strength.of(recipe.alpha, is_chat=tokenizer.chat_template is not None)
+    fit = fit_mark(model, detector, fitting_texts(model, detector, ids, negatives.samples), strength, on_step)
 
     training = Training(
         method=MARK_ONLY,

@@ -237,8 +237,10 @@ class KeyedMark(Mark):
 
     @torch.no_grad()
     def _strength_within_budget(self) -> Strength:
+        is_chat = self.tokenizer.chat_template is not None
+
         def scaled(factor: float) -> Strength:
-            return Strength.of(1 - (self.size * factor) ** 2 * (1 - self.settings.alpha))
+            return Strength.of(1 - (self.size * factor) ** 2 * (1 - self.settings.alpha), is_chat)
 
         full, total = scaled(1.0), self.settings.kl_budget
         if total is None:

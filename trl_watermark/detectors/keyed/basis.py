@@ -32,12 +32,16 @@ class Basis(OutputSpace):
         backbone: PreTrainedModel,
         usual: Sequence[Tensor],
         varied: Sequence[Tensor],
+        drifts: Sequence[Tensor],
         context_size: int,
         output_size: int,
         constant_share: float,
         neutral_tokens: Sequence[int],
     ) -> "Basis":
-        """Fit to the states, (positions, hidden) a text, of the model's `usual` answers and of `varied` texts."""
+        """Fit to the states, (positions, hidden) a text, of the model's `usual` answers and of `varied` texts.
+
+        `drifts`, of the same shape, are the changes that edits make to states.
+        """
         device, hidden = backbone.device, torch.cat([*usual, *varied])
 
         def predictions(states: Tensor) -> Tensor:
@@ -52,6 +56,8 @@ class Basis(OutputSpace):
         for index, text in enumerate([*usual, *varied]):
             components = pad((text.to(hidden_mean) - hidden_mean) @ candidates, (0, 1), value=1)
             stakes.add(components, predictions(text), is_answer=index < len(usual))
+        for drift in drifts:
+            stakes.add_drift(pad(drift.to(hidden_mean) @ candidates, (0, 1)))
         mixture = stakes.least_harmful(context_size - 1).to(candidates).contiguous()
         share = torch.tensor(float(constant_share), device=device)
         contexts = {"hidden_axes": candidates @ mixture[:-1], "context_offset": mixture[-1], "constant_share": share}

@@ -1,6 +1,7 @@
 """The default detector. A secret key fixes what to look for, and co-training learns which tokens to trust."""
 
 import math
+import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
@@ -28,6 +29,9 @@ from trl_watermark.settings import Count, NonNegative, Share
 
 TOKENS_PER_UPDATE = 288
 TEXTS_PER_PASS = 256
+# The constant outlasts edits, but makes a model repeat itself, the more so the colder it is sampled.
+CHAT_CONSTANT_SHARE, BASE_CONSTANT_SHARE = 0.02, 0.12
+EDITED_EVERY, EDITED_SHARE = 3, 0.25  # Of the fitting texts, and of their tokens.
 SEARCH_ALLOWANCE = 0.5  # Neighbouring spans overlap, so they are fewer tests than spans.
 BASIS_NAMES = {field.name for field in fields(Basis)}
 STORED_TRUST = "gate."  # What the names of its tensors start with.
@@ -41,13 +45,13 @@ class KeyedDetector(TokenScorer):
     default_settings: ClassVar[dict[str, Any]] = {
         "context_size": 16,
         "output_size": 512,
-        "constant_share": 0.02,
+        "constant_share": None,
         "num_fit_texts": 96,
         "learning_rate": 0.01,
     }
     setting_kinds: ClassVar[dict[str, Any]] = {
         **dict.fromkeys(("context_size", "output_size", "num_fit_texts"), Count),
-        "constant_share": Share,
+        "constant_share": Share | None,
         "learning_rate": NonNegative,
     }
 
@@ -162,9 +166,11 @@ class KeyedDetector(TokenScorer):
     @torch.no_grad()
     def prepare(self, negatives: Negatives) -> None:
         sizes = {name: self.settings[name] for name in ("context_size", "output_size", "constant_share")}
-        basis = Basis.fit(
-            self.backbone, *self._fitting_states(negatives), neutral_tokens=self._neutral_tokens(), **sizes
-        )
+        if sizes["constant_share"] is None:
+            sizes["constant_share"] = CHAT_CONSTANT_SHARE if self.reader.opening else BASE_CONSTANT_SHARE
+        answers, usual, varied = self._fitting_states(negatives)
+        drifts = self._drifts(answers[::EDITED_EVERY])
+        basis = Basis.fit(self.backbone, usual, varied, drifts, neutral_tokens=self._neutral_tokens(), **sizes)
         matrix = self.key.gaussian(basis.hidden_axes.shape[1] + 1, basis.output_axes.shape[1])
         opening = torch.tensor(self.reader.opening, dtype=torch.long)
         self._replace_state({**vars(basis), "matrix": matrix, "opening": opening, "typical_trust": torch.ones(())})
@@ -208,6 +214,18 @@ class KeyedDetector(TokenScorer):
 
     def load_training_state(self, state: dict[str, Any]) -> None:
         self._trust_trainer.load_state_dict(state)
+
+    def _drifts(self, texts: Sequence[str]) -> list[Tensor]:
+        """How the backbone's states change, (positions, hidden) a text, when some tokens give way to other texts'."""
+        readings, rng = self.reader.read(texts), random.Random(0)
+        pool = [token for reading in readings for token in reading.ids[reading.start :]]
+
+        def edited(reading: Reading) -> Reading:
+            ids = [rng.choice(pool) if rng.random() < EDITED_SHARE else t for t in reading.ids[reading.start :]]
+            return replace(reading, ids=reading.ids[: reading.start] + ids)
+
+        before, after = self._states(readings), self._states([edited(reading) for reading in readings])
+        return [new - old for old, new in zip(before, after, strict=True)]
 
     def _read_openings(self, texts: Sequence[str]) -> dict[str, TokenFeatures]:
         """The first window of each text that has a token to score."""

@@ -111,7 +111,7 @@ class ClassifierDetector(TokenScorer):
     @torch.no_grad()
     def prepare(self, negatives: Negatives) -> None:
         """Fit, without the key, all that the head reads. Then come any steps of Algorithm 1's pre-training."""
-        backbone, (usual, varied) = self.backbone, self._fitting_states(negatives)
+        backbone, (_, usual, varied) = self.backbone, self._fitting_states(negatives)
         counts = sum(logprobs_of(backbone, text).exp().sum(0).to(backbone.device) for text in [*usual, *varied])
         space = OutputSpace.of(backbone, smoothed_frequency(counts), len(self.network.head), self._neutral_tokens())
         opening = torch.tensor(self.reader.opening, dtype=torch.long)
