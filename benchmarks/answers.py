@@ -4,29 +4,37 @@ Each study keeps its work in --cache, so that they can run apart, and texts can 
 """
 
 import argparse
-import json
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from exact_answers import requests
-from transformers import set_seed
+from texts import cached
 
 from trl_watermark import Detector
 from trl_watermark.attacks.parts import RestoreAttack
+from trl_watermark.attacks.weights import WeightAttack
 from trl_watermark.data.readers import read_rows
 from trl_watermark.detectors.text.reader import turn_ids
-from trl_watermark.evaluation import quality
-from trl_watermark.evaluation.detection import detection_of_openings
-from trl_watermark.evaluation.figures import SHARE, change, table
+from trl_watermark.evaluation import quality, tuning
+from trl_watermark.evaluation.baselines import RedGreen, TunableBaseline
+from trl_watermark.evaluation.detection import Scorer, detection_of_openings, false_positives
+from trl_watermark.evaluation.figures import SHARE, accuracy_change, change, table
+from trl_watermark.evaluation.gaussmark import GaussMark
+from trl_watermark.evaluation.materials import cut
+from trl_watermark.evaluation.rare_words import RARE_WORDS, rare_word_hits
 from trl_watermark.evaluation.tasks import load_tasks, task_changes, task_outcomes
 from trl_watermark.evaluation.writer import CHAT, GREEDY, Writer
+from trl_watermark.marking.anatomy import FinalNorm
+from trl_watermark.marking.gauge import sharpening_in
 from trl_watermark.models import load_causal_lm, load_tokenizer
 
 FIRST_TEST_ROW, FIRST_TEST_ITEM = 2850, 300  # The mark's settings were chosen on the rows and items before these.
 QUESTIONS_PER_FILE = 48
+SHORT_TOKENS = 100
+TRIAL_QUESTIONS = 12
 SIDES = ("unmarked", "marked")
 OTHER_KINDS = {
     "stories": [
@@ -59,12 +67,7 @@ class Study:
         return Writer(*load_causal_lm(self.args.starting_model))
 
     def cached(self, name: str, compute: Callable[[], Any]) -> Any:
-        path = self.args.cache / f"{name}.json"
-        if not path.exists():
-            set_seed(sum(name.encode()))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(compute()))
-        return json.loads(path.read_text())
+        return cached(self.args.cache, name, compute)
 
     def answers(self, side: str) -> tuple[list[str], list[str]]:
         """Two to each question: all the first ones, then all the second. A larger --count adds to those kept."""
@@ -76,6 +79,19 @@ class Study:
             firsts, seconds = firsts + texts[: len(asked)], seconds + texts[len(asked) :]
         return questions * 2, firsts + seconds
 
+    def hits(self, name: str, writer: Writer) -> list[bool]:
+        return self.cached(f"rare-words-{name}", lambda: rare_word_hits(writer))
+
+    def short_answers(self, name: str, writer: Writer, scorer: Scorer, count: int, with_prompts: bool) -> None:
+        """Detection of a writer's first answers at 100 tokens, beside their repeats and its accuracy on rare words."""
+        questions, tokenizer = self.questions[:count], writer.tokenizer
+        texts = self.cached(f"answers-{name}", lambda: write(writer, questions, SHORT_TOKENS + 2))
+        before = cut(self.answers("unmarked")[1][:count], tokenizer, SHORT_TOKENS + 2)
+        figures = [accuracy_change(RARE_WORDS, self.hits("unmarked", self.unmarked), self.hits(name, writer))]
+        for prompts in (None, questions)[: 1 + with_prompts]:
+            figures += detection_of_openings(scorer, texts, tokenizer, [SHORT_TOKENS], prompts)
+        print(table(figures + quality.text_changes(before, texts, tokenizer)), flush=True)
+
     def scores(self, name: str, texts: list[str]) -> None:
         found, tokenizer = self.detector.detect(texts), self.detector.tokenizer
         print(
@@ -85,9 +101,12 @@ class Study:
         print(f" of {len(texts)}, {fmean(map(len, quality.encode(texts, tokenizer))):.0f} tokens each", flush=True)
 
 
+def turns(questions: list[str], tokenizer: Any) -> list[list[int]]:
+    return [turn_ids([{"role": "user", "content": question}], tokenizer) for question in questions]
+
+
 def write(writer: Writer, questions: list[str], num_tokens: int, sampling=CHAT) -> list[str]:
-    ids = [turn_ids([{"role": "user", "content": question}], writer.tokenizer) for question in questions]
-    return writer.texts(ids, num_tokens, sampling)
+    return writer.texts(turns(questions, writer.tokenizer), num_tokens, sampling)
 
 
 def unmarked(study: Study) -> None:
@@ -100,6 +119,13 @@ def detection(study: Study) -> None:
     (questions, texts), detector = study.answers("marked"), study.detector
     for prompts, lengths in ((None, [100, 200]), (questions, [100])):
         print(table(detection_of_openings(detector, texts, detector.tokenizer, lengths, prompts)), flush=True)
+
+
+def false_alarms(study: Study) -> None:
+    (questions, texts), detector = study.answers("unmarked"), study.detector
+    for prompts in (None, questions):
+        openings = {"the starting model's answers": cut(texts, detector.tokenizer, SHORT_TOKENS)}
+        print(table(false_positives(detector, openings, prompts)), flush=True)
 
 
 def text(study: Study) -> None:
@@ -162,10 +188,37 @@ def restored(study: Study) -> None:
     )
 
 
+def rivals(study: Study) -> None:
+    """KGW and GaussMark with our sharpening, each at the strength that costs as much accuracy on rare next words."""
+    start, seed = study.unmarked, int(study.detector.id[:7], 16)
+    harm = tuning.lost_accuracy(study.hits("unmarked", start), study.hits("marked", study.marked))
+    trial = turns(study.questions[-TRIAL_QUESTIONS:], start.tokenizer)
+    layer = study.cached("gaussmark-layer", lambda: tuning.best_gaussmark_layer(start, trial, SHORT_TOKENS, seed))
+    print(f"{harm.name}; GaussMark in {layer}")
+    made_of = (start.model, start.tokenizer, seed)
+    contenders: dict[str, TunableBaseline] = {"KGW": RedGreen(*made_of), "GaussMark": GaussMark(*made_of, layer)}
+    for name, rival in contenders.items():
+        rival.sharpening = sharpening_in(FinalNorm.of(study.marked.model), start.model)
+        rival.strength = study.cached(f"{name}-strength", partial(tuning.tune, rival, harm))
+        print(f"{name} at a strength of {rival.strength:.3g}")
+        study.short_answers(name, rival.writer(), rival, study.args.compared, rival.reads_prompts)
+
+
+def strengths(study: Study) -> None:
+    """The same mark at other tilts, and the same sharpening: its change to the blocks, scaled."""
+    start, marked = study.unmarked.model, study.marked.model
+    norm = FinalNorm.of(marked).name
+    for factor in study.args.factors:
+        model = WeightAttack("merge", 1 - factor).apply(marked, start, [])
+        model.get_submodule(norm).load_state_dict(marked.get_submodule(norm).state_dict())
+        print(f"{factor} times the tilt")
+        writer = Writer(model, study.marked.tokenizer)
+        study.short_answers(f"times-{factor}", writer, study.detector, QUESTIONS_PER_FILE, with_prompts=False)
+
+
 def main() -> None:
-    studies = {
-        study.__name__: study for study in (unmarked, detection, text, judge, accuracy, other_uses, exact, restored)
-    }
+    kinds = (unmarked, detection, text, judge, accuracy, other_uses, exact, restored, rivals, strengths, false_alarms)
+    studies = {study.__name__: study for study in kinds}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("studies", nargs="+", choices=studies)
@@ -176,6 +229,8 @@ def main() -> None:
     parser.add_argument("--judge", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--count", type=int, default=150, help="questions")
     parser.add_argument("--judged", type=int, default=48, help="of those, whose first answers the judge reads")
+    parser.add_argument("--compared", type=int, default=96, help="of those, which each rival answers")
+    parser.add_argument("--factors", type=float, nargs="+", default=[0.7, 1.3], help="on the tilt, for `strengths`")
     parser.add_argument("--items", type=int, default=300, help="of each task")
     args = parser.parse_args()
     study = Study(args)

@@ -13,7 +13,7 @@ from statistics import fmean, median
 import httpx2
 import psutil
 import torch
-from detection import print_detection
+from printing import print_detection
 from texts import shuffled_texts
 from transformers import set_seed
 

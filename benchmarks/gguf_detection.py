@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx2
-from detection import print_detection
+from printing import print_detection
 from texts import shuffled_texts
 
 from trl_watermark import Detector

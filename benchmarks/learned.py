@@ -8,18 +8,16 @@ import random
 from pathlib import Path
 from statistics import fmean
 
-from detection import kl_by_text, print_mean
+from printing import kl_by_text, print_mean, sentiment
 from texts import generate, shuffled_texts
 
-from trl_watermark import Detector, RewardModel
-from trl_watermark.data.prompts import Prompt
+from trl_watermark import Detector
 from trl_watermark.detectors.base import MIN_SCORED_TOKENS
 from trl_watermark.evaluation.detection import rates
 from trl_watermark.evaluation.figures import table
 from trl_watermark.evaluation.materials import cut
 from trl_watermark.evaluation.quality import repetition
 from trl_watermark.evaluation.separation import separation
-from trl_watermark.runs.recipe import RewardDefinition
 
 KL_TEXTS = 32
 
@@ -54,8 +52,7 @@ def main() -> None:
     print_mean("score", [found.score for found in whole])
     print_mean("KL", kl_by_text(f"{args.run}/model", args.starting_model, rows[:KL_TEXTS]))
     print_mean("repeated trigrams", [repetition(text) for text in texts])
-    reward = RewardModel.from_pretrained(**RewardDefinition.named("sentiment").model_dump(exclude={"train"}))
-    print_mean("reward, log-odds", reward([Prompt([], "")] * len(texts), texts).tolist())
+    print_mean("reward, log-odds", sentiment()(texts))
     for name, others_texts in unmarked.items():
         found = [each for each in detector.evidence(others_texts) if each.num_scored_tokens >= MIN_SCORED_TOKENS]
         print(table(separation(name, whole, found)[:1] + rates("false_positives", name, found)))

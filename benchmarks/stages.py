@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from datasets import Dataset
-from detection import print_detection, print_mean
 from peft import LoraConfig
+from printing import print_detection, print_mean
 from transformers import set_seed
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 

@@ -2,7 +2,9 @@
 
 import json
 import random
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import set_seed
@@ -17,6 +19,16 @@ DECODING = {
     "nucleus": {"do_sample": True, "temperature": 0.7, "top_k": 0, "top_p": 0.9},
     "greedy": {"do_sample": False},
 }
+
+
+def cached(folder: Path, name: str, compute: Callable[[], Any]) -> Any:
+    """A JSON value that is computed once, with `name` as its seed."""
+    path = folder / f"{name}.json"
+    if not path.exists():
+        set_seed(sum(name.encode()))
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(compute()))
+    return json.loads(path.read_text())
 
 
 def shuffled_texts(path: Path) -> list[str]:

@@ -10,7 +10,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from detection import print_detection
+from printing import print_detection
 from texts import generate, shuffled_texts
 
 import trl_watermark
