@@ -45,14 +45,18 @@ OTHER_KINDS = {
 }
 
 
+def held_out_questions(path: Path) -> list[str]:
+    """Short questions that a person answered at length."""
+    rows = [row.fields for row in read_rows(str(path))]
+    seen = {row["prompt"] for row in rows[:FIRST_TEST_ROW]}
+    is_open = (r["prompt"] for r in rows if len(r["prompt"]) < 160 and len(r["completion"]) > 600)
+    return [question for question in dict.fromkeys(is_open) if question not in seen]
+
+
 class Study:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
-        rows = [row.fields for row in read_rows(str(args.questions))]
-        seen = {row["prompt"] for row in rows[:FIRST_TEST_ROW]}
-        # A short question that a person answered at length.
-        is_open = (r["prompt"] for r in rows if len(r["prompt"]) < 160 and len(r["completion"]) > 600)
-        self.questions = [question for question in dict.fromkeys(is_open) if question not in seen]
+        self.questions = held_out_questions(args.questions)
 
     @cached_property
     def marked(self) -> Writer:

@@ -1,4 +1,4 @@
-"""Detection of text that llama.cpp generates from GGUF files of a release."""
+"""Detection of the answers that llama.cpp writes from GGUF files of a marked chat model."""
 
 import argparse
 import socket
@@ -10,13 +10,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx2
-from printing import print_detection
-from texts import shuffled_texts
+from answers import SHORT_TOKENS, held_out_questions
 
 from trl_watermark import Detector
+from trl_watermark.evaluation.detection import detection_of_openings
+from trl_watermark.evaluation.figures import table
 
 SLOTS = 16
-SAMPLERS = {"temperature 1": {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}, "llama.cpp's defaults": {}}
+CHAT = {"temperature": 0.7, "top_p": 0.9, "top_k": 0, "min_p": 0, "samplers": ["temperature", "top_p"]}
 
 
 @contextmanager
@@ -38,31 +39,29 @@ def llama_server(model: Path) -> Iterator[httpx2.Client]:
         process.wait()
 
 
-def complete(client: httpx2.Client, prompts: list[str], settings: dict) -> list[str]:
-    def request(seed: int, prompt: str) -> str:
-        body = {"prompt": prompt, "seed": seed, "ignore_eos": True, **settings}
-        return client.post("/completion", json=body).raise_for_status().json()["content"]
+def answer(client: httpx2.Client, questions: list[str]) -> list[str]:
+    def request(seed: int, question: str) -> str:
+        body = {"messages": [{"role": "user", "content": question}], "seed": seed, "max_tokens": SHORT_TOKENS + 2}
+        reply = client.post("/v1/chat/completions", json=body | CHAT).raise_for_status().json()
+        return reply["choices"][0]["message"]["content"]
 
     with ThreadPoolExecutor(SLOTS) as pool:
-        return list(pool.map(request, range(len(prompts)), prompts))
+        return list(pool.map(request, range(len(questions)), questions))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("detector")
     parser.add_argument("models", nargs="+", type=Path, help="GGUF files")
-    parser.add_argument("--prompts", type=Path, required=True, help="news articles, with a 'text' column")
-    parser.add_argument("--texts", type=int, default=96)
-    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--questions", type=Path, required=True, help="Dolly's rows, with 'prompt' and 'completion'")
+    parser.add_argument("--count", type=int, default=48, help="questions")
     args = parser.parse_args()
 
     detector = Detector.from_pretrained(args.detector, dtype=None)
-    prompts = [" ".join(text.split()[:24]) for text in shuffled_texts(args.prompts)[: args.texts]]
     for model in args.models:
         with llama_server(model) as client:
-            for name, sampler in SAMPLERS.items():
-                texts = complete(client, prompts, {"n_predict": args.tokens, **sampler})
-                print_detection(f"{model.name}, {name}", texts, detector)
+            texts = answer(client, held_out_questions(args.questions)[: args.count])
+        print(model.name, table(detection_of_openings(detector, texts, detector.tokenizer, [SHORT_TOKENS])), sep="\n")
 
 
 if __name__ == "__main__":
