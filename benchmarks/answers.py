@@ -32,7 +32,7 @@ from trl_watermark.marking.gauge import sharpening_in
 from trl_watermark.models import load_causal_lm, load_tokenizer
 
 FIRST_TEST_ROW, FIRST_TEST_ITEM = 2850, 300  # The mark's settings were chosen on the rows and items before these.
-QUESTIONS_PER_FILE = 48
+QUESTIONS_PER_FILE = 50
 SHORT_TOKENS = 100
 TRIAL_QUESTIONS = 12
 SIDES = ("unmarked", "marked")

@@ -13,7 +13,7 @@ from trl_watermark.data.readers import read_rows
 from trl_watermark.models import load_causal_lm
 
 PROMPT_TOKENS = 32
-BATCH_SIZE = 64
+BATCH_SIZE = 104
 DECODING = {
     "sampled": {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0},
     "nucleus": {"do_sample": True, "temperature": 0.7, "top_k": 0, "top_p": 0.9},

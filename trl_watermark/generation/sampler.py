@@ -1,5 +1,6 @@
 """Batched sampling from a causal language model."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -12,7 +13,15 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl_watermark.generation.decoders import Decoder, fastest_decoder
 from trl_watermark.generation.drawing import Choice, in_cache_sized_pieces
 from trl_watermark.generation.lower_blocks import LowerStates
-from trl_watermark.models import last_hidden_states, logits_of, pad, rows_per_pass, stop_token_ids, token_logprobs
+from trl_watermark.models import (
+    last_hidden_states,
+    logits_of,
+    pad,
+    rows_per_pass,
+    rows_written_at_once,
+    stop_token_ids,
+    token_logprobs,
+)
 
 GPU_STEPS_BETWEEN_COUNTS = 8  # Counting the unfinished rows waits for the GPU, which then waits for the next step.
 
@@ -166,13 +175,16 @@ def sample_in_batches(
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
     new_processor: Callable[[], Processor] | None = None,
-    batch_size: int = 64,
     may_stop: bool = True,
     temperature: float = 1.0,
     top_p: float = 1.0,
 ) -> Iterator[Samples]:
-    """Sample with a processor of its own for each batch."""
+    """Sample in batches of like size, each with a processor of its own."""
+    if not prompts:
+        return
     stop_ids = stop_token_ids(model, tokenizer)
+    most = rows_written_at_once(model, max(map(len, prompts)) + max_new_tokens)
+    batch_size = math.ceil(len(prompts) / math.ceil(len(prompts) / most))
     for start in range(0, len(prompts), batch_size):
         processor = new_processor() if new_processor else None
         batch = prompts[start : start + batch_size]

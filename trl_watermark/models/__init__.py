@@ -5,6 +5,7 @@ from trl_watermark.models.batches import (
     pad,
     positions,
     rows_per_pass,
+    rows_written_at_once,
     stop_token_ids,
     vocabulary_chunks,
 )
@@ -63,6 +64,7 @@ __all__ = [
     "require_resident",
     "require_supported_head",
     "rows_per_pass",
+    "rows_written_at_once",
     "solve_strength",
     "standard_tokenizer",
     "stop_token_ids",

@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 CPU_TOKENS_PER_THREAD = 448
+CACHE_BYTES, FEWEST_WRITTEN, MOST_WRITTEN = 2.4e9, 16, 256
 
 
 def context_length(model: PreTrainedModel | PreTrainedConfig) -> int:
@@ -37,6 +38,15 @@ def rows_per_pass(length: int, device: torch.device, at_most: int) -> int:
     if device.type == "cpu":
         at_most = min(at_most, CPU_TOKENS_PER_THREAD * torch.get_num_threads() // length)
     return max(1, at_most)
+
+
+def rows_written_at_once(model: PreTrainedModel, length: int) -> int:
+    """Each step of writing reads all the weights, so the more texts share it the better, as far as their cache fits."""
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", None) or 1
+    width = model.get_input_embeddings().embedding_dim * (getattr(config, "num_key_value_heads", None) or heads) / heads
+    bytes_a_text = 2 * config.num_hidden_layers * width * model.dtype.itemsize * length
+    return min(max(int(CACHE_BYTES / bytes_a_text), FEWEST_WRITTEN), MOST_WRITTEN)
 
 
 def vocabulary_chunks(count: int, device: torch.device) -> list[slice]:
