@@ -106,7 +106,8 @@ def accuracy(study: Study) -> None:
 
 def attacks(study: Study) -> None:
     """By the code of `trlwm evaluate`, on the samples that the other studies have."""
-    args, detector, suite = study.args, study.detector, Suite(attacks=study.args.attack)
+    args, detector = study.args, study.detector
+    suite = Suite(texts=args.attacked, tokens=TOKENS, attacks=args.attack)
     model, tokenizer = load_causal_lm(args.run / "model")
     bench = Bench(Cache(args.cache / "attacks", detector.id), detector.backbone, tokenizer, TOKENS, full_length=True)
     ours, theirs = (study.whole_texts(run, args.attacked) for run in (args.run, None))
