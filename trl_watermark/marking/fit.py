@@ -20,7 +20,7 @@ from trl_watermark.marking.anatomy import Anatomy, FinalNorm
 from trl_watermark.marking.examples import Batch, Text, by_length
 from trl_watermark.marking.gauge import Gauge, sharpening_in
 from trl_watermark.marking.least_squares import overlooking_updates, writing_updates
-from trl_watermark.marking.output_layer import completed_by_output_layer, has_own_output_layer
+from trl_watermark.marking.output_layer import completed_by_output_layer, has_own_output_layer, shares_output_layer
 from trl_watermark.marking.refining import refined
 from trl_watermark.marking.strength import Strength
 from trl_watermark.marking.weights import MarkWeights
@@ -75,24 +75,26 @@ def fit_mark(
     found = gauge.tilt_found(had)
     found = found if found > NEGLIGIBLE_TILT * strength.tilt else 0.0
     weights = MarkWeights({})
-    if (missing := strength.tilt - found) > NEGLIGIBLE_TILT * strength.tilt:
-        cost = gauge.kl_of_tilt(had * missing)
+    if found < (1 - NEGLIGIBLE_TILT) * strength.tilt:
+        cost = gauge.kl_of_tilt(had * strength.tilt)
         directions, metric = _directions(model, detector)
         directions *= solve_strength(lambda size: gauge.kl_of_shift(size * directions), cost, strength.tilt)
         updates = writing_updates(model, anatomy, reported(batches), directions)
         updates |= overlooking_updates(model, anatomy, reported(batches[::OVERLOOKING_EVERY]), updates)
         order = _shuffled(batches, EPOCHS)
         weights = MarkWeights(refined(model, anatomy, updates, reported(order), len(order), directions, metric))
-        fidelity = gauge.tilt_of(weights) / (had * missing) * (cost / gauge.kl_of(weights)) ** 0.5
-        if fidelity < LEAST_FIDELITY and norm is not None and has_own_output_layer(model):
+        fidelity = gauge.tilt_of(weights) / (had * strength.tilt) * (cost / gauge.kl_of(weights)) ** 0.5
+        # A mark that blocks made alone is topped up by them, or the better fit would raise it above what it was.
+        may_complete = has_own_output_layer(model) and not (found and shares_output_layer(model, detector.backbone))
+        if fidelity < LEAST_FIDELITY and norm is not None and may_complete:
             weights = completed_by_output_layer(model, norm, weights, batches, directions, metric)
         elif fidelity < LEAST_FIDELITY:
             order = _shuffled(batches, FURTHER_EPOCHS)
             weights = MarkWeights(refined(model, anatomy, weights.updates, order, len(order), directions, metric))
         weights = _at_cost(weights, cost, gauge)
-        if found:  # No fit lies wholly along the scores, so what was found stands for more than it shows.
-            wanted = strength.tilt - found * had * missing / gauge.tilt_of(weights)
-            weights = weights.scaled(wanted / missing) if wanted > NEGLIGIBLE_TILT * strength.tilt else MarkWeights({})
+        if found:  # No fit lies wholly along the scores, so what was found is set against a whole fit, not the tilt.
+            missing = 1 - had * found / gauge.tilt_of(weights)
+            weights = weights.scaled(missing) if missing > NEGLIGIBLE_TILT else MarkWeights({})
 
     if norm is not None and (more := strength.sharpening / had) > 1.01:
         changes = {part: (more - 1) * gain for part, gain in norm.gains.items()}

@@ -20,6 +20,11 @@ from trl_watermark.models.low_rank import LowRank
 RIDGE = 0.003
 
 
+def shares_output_layer(model: PreTrainedModel, other: PreTrainedModel) -> bool:
+    ours, theirs = (each.get_output_embeddings().weight for each in (model, other))
+    return torch.equal(ours, theirs.to(ours))
+
+
 def has_own_output_layer(model: PreTrainedModel) -> bool:
     """One that is tied to the input embeddings can't change alone."""
     return model.get_output_embeddings().weight.data_ptr() != model.get_input_embeddings().weight.data_ptr()

@@ -85,7 +85,7 @@ def test_chunked_loss_has_the_gradient_of_the_plain_one(trainer_for, lora):
     reference = trainer.ref_model.lm_head(rollout.ref_hidden)[mask].log_softmax(-1)
     ratios = (logprobs.gather(1, samples.response_ids[mask][:, None])[:, 0] - samples.logprobs[mask]).exp()
     scores = trainer.detector.token_rewards(rollout.ref_hidden[mask])
-    best = marked_logprobs(reference, scores, Strength.of(0.5, is_chat=False))
+    best = marked_logprobs(reference, scores, Strength.of(0.5, is_chat=True))
     penalties = beta * kl_divergence(logprobs, best) + 0.05 * kl_divergence(reference, logprobs)
     plain = (penalties - ratios * rollout.advantages[mask]).mean()
 
