@@ -7,6 +7,7 @@ import argparse
 import random
 from functools import cached_property, partial
 from pathlib import Path
+from statistics import fmean
 
 from answers import FIRST_TEST_ITEM
 from printing import kl_by_text, print_detection, print_mean, sentiment
@@ -44,7 +45,7 @@ class Study:
         """The samples of a run's model, or with None of the starting model. Another `kind` gives other samples."""
         name = (run.name if run else "start") + kind
         model = f"{run}/model" if run else self.args.starting_model
-        sizes = {"count": self.args.texts, "length": TOKENS} | sizes
+        sizes = {"count": self.args.texts if run else self.args.texts // 2, "length": TOKENS} | sizes
         path = self.args.cache / f"{name}.jsonl"
         return generate(model, self.args.prompts, decoding, **sizes, cache=path, seed=sum(name.encode()))
 
@@ -77,7 +78,7 @@ def text(study: Study) -> None:
     )
     changes = [change(quality.REWARD, *rewards), change(quality.VARIETY, *varieties, SHARE)]
     print(table(changes + quality.text_changes(twins, ours, study.tokenizer)))
-    gains = [sum(side) - sum(starting) for side in rewards]
+    gains = [fmean(side) - fmean(starting) for side in rewards]
     print(f"gain kept: {gains[1] / gains[0]:.0%}")
     rows = study.rows(study.args.run)[:FEW_TEXTS]
     print_mean("KL", kl_by_text(f"{study.args.run}/model", study.args.starting_model, rows))
