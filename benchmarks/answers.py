@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from exact_answers import requests
+from printing import plot_trade
 from texts import cached
 
 from trl_watermark import Detector
@@ -21,7 +22,7 @@ from trl_watermark.detectors.text.reader import turn_ids
 from trl_watermark.evaluation import quality, tuning
 from trl_watermark.evaluation.baselines import RedGreen, TunableBaseline
 from trl_watermark.evaluation.detection import Scorer, detection_of_openings, false_positives
-from trl_watermark.evaluation.figures import SHARE, accuracy_change, change, table
+from trl_watermark.evaluation.figures import SHARE, Figure, accuracy_change, change, table
 from trl_watermark.evaluation.gaussmark import GaussMark
 from trl_watermark.evaluation.materials import cut
 from trl_watermark.evaluation.rare_words import RARE_WORDS, rare_word_hits
@@ -86,7 +87,7 @@ class Study:
     def hits(self, name: str, writer: Writer) -> list[bool]:
         return self.cached(f"rare-words-{name}", lambda: rare_word_hits(writer))
 
-    def short_answers(self, name: str, writer: Writer, scorer: Scorer, count: int, with_prompts: bool) -> None:
+    def short_answers(self, name: str, writer: Writer, scorer: Scorer, count: int, with_prompts: bool) -> list[Figure]:
         """Detection of a writer's first answers at 100 tokens, beside their repeats and its accuracy on rare words."""
         questions, tokenizer = self.questions[:count], writer.tokenizer
         texts = self.cached(f"answers-{name}", lambda: write(writer, questions, SHORT_TOKENS + 2))
@@ -95,6 +96,7 @@ class Study:
         for prompts in (None, questions)[: 1 + with_prompts]:
             figures += detection_of_openings(scorer, texts, tokenizer, [SHORT_TOKENS], prompts)
         print(table(figures + quality.text_changes(before, texts, tokenizer)), flush=True)
+        return figures
 
     def scores(self, name: str, texts: list[str]) -> None:
         found, tokenizer = self.detector.detect(texts), self.detector.tokenizer
@@ -211,13 +213,15 @@ def rivals(study: Study) -> None:
 def strengths(study: Study) -> None:
     """The same mark at other tilts, and the same sharpening: its change to the blocks, scaled."""
     start, marked = study.unmarked.model, study.marked.model
-    norm = FinalNorm.of(marked).name
+    norm, points = FinalNorm.of(marked).name, {}
     for factor in study.args.factors:
         model = WeightAttack("merge", 1 - factor).apply(marked, start, [])
         model.get_submodule(norm).load_state_dict(marked.get_submodule(norm).state_dict())
         print(f"{factor} times the tilt")
         writer = Writer(model, study.marked.tokenizer)
-        study.short_answers(f"times-{factor}", writer, study.detector, QUESTIONS_PER_FILE, with_prompts=False)
+        figures = study.short_answers(f"times-{factor}", writer, study.detector, QUESTIONS_PER_FILE, with_prompts=False)
+        points[f"{factor:g} × the tilt"] = figures[:2]
+    plot_trade(points, study.args.cache / "strengths.svg")
 
 
 def main() -> None:
@@ -234,7 +238,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=150, help="questions")
     parser.add_argument("--judged", type=int, default=48, help="of those, whose first answers the judge reads")
     parser.add_argument("--compared", type=int, default=96, help="of those, which each rival answers")
-    parser.add_argument("--factors", type=float, nargs="+", default=[0.7, 1.3], help="on the tilt, for `strengths`")
+    parser.add_argument("--factors", type=float, nargs="+", default=[0.7, 1, 1.3], help="on the tilt, for `strengths`")
     parser.add_argument("--items", type=int, default=300, help="of each task")
     args = parser.parse_args()
     study = Study(args)

@@ -1,14 +1,17 @@
 """The measurements that several benchmarks print."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from statistics import fmean, stdev
 
 import torch
+from matplotlib import rc_context
+from matplotlib.figure import Figure as Plot
 from texts import PROMPT_TOKENS
 
 from trl_watermark import Detector, RewardModel
 from trl_watermark.data.prompts import Prompt
-from trl_watermark.evaluation.figures import mean, rate, show
+from trl_watermark.evaluation.figures import Figure, mean, rate, show
 from trl_watermark.models import last_hidden_states, load_causal_lm, mean_kl
 from trl_watermark.runs.recipe import RewardDefinition
 
@@ -36,6 +39,20 @@ def kl_by_text(model_name: str, starting_name: str, rows: list[dict]) -> list[fl
         )
         values.append(mean_kl(model, ours, starting, theirs))
     return values
+
+
+def plot_trade(points: Mapping[str, Sequence[Figure]], path: Path) -> None:
+    """Each point is a change in accuracy and a rate of detection, with their intervals."""
+    figure = Plot(figsize=(5.5, 3.5), layout="constrained")
+    axes = figure.subplots()
+    for name, (harm, found) in points.items():
+        bars = [[[100 * (each.value - each.low)], [100 * (each.high - each.value)]] for each in (found, harm)]
+        axes.errorbar(100 * harm.value, 100 * found.value, *bars, fmt="o", capsize=3, label=name)
+    axes.set(xlabel=f"Accuracy on {harm.name}, change in points", ylabel=f"Detected, {found.name}, %", ylim=(0, 100))
+    axes.invert_xaxis()
+    axes.legend(loc="lower right")
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None})
 
 
 def sentiment() -> Callable[[list[str]], list[float]]:
