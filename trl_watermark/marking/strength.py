@@ -8,7 +8,7 @@ from torch import Tensor
 
 FULL_TILT = 1.0  # At α = 0.
 # For each unit of squared tilt. Chat models are sampled cold, where a tilt does more and a sharpening less.
-CHAT_SHARPENING, BASE_SHARPENING = 0.32, 0.06
+CHAT_SHARPENING, BASE_SHARPENING = 0.25, 0.06
 
 
 @dataclass(frozen=True)
