@@ -44,7 +44,7 @@ def rows_written_at_once(model: PreTrainedModel, length: int) -> int:
     """Each step of writing reads all the weights, so the more texts share it the better, as far as their cache fits."""
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", None) or 1
-    width = model.get_input_embeddings().embedding_dim * (getattr(config, "num_key_value_heads", None) or heads) / heads
+    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) / heads
     bytes_a_text = 2 * config.num_hidden_layers * width * model.dtype.itemsize * length
     return min(max(int(CACHE_BYTES / bytes_a_text), FEWEST_WRITTEN), MOST_WRITTEN)
 
