@@ -16,6 +16,8 @@ from trl_watermark.evaluation.tasks import Task, task_outcomes
 from trl_watermark.evaluation.writer import PLAIN, Ids, Sampling, Writer
 from trl_watermark.models import token_logprobs
 
+STORED_EVIDENCE = ("score", "p_value", "num_scored_tokens", "least_p_value")  # A row may lack the last.
+
 
 @dataclass(frozen=True)
 class Author:
@@ -62,9 +64,10 @@ class CachedScorer:
 
     def _cached(self, description: str, items: Sequence[Any], compute: Callable[..., list[Evidence]]) -> list[Evidence]:
         def rows(chunk: Sequence[Any]) -> list[Any]:
-            return [[e.score, e.p_value, e.num_scored_tokens, e.least_p_value] for e in compute(chunk)]
+            return [[getattr(found, name) for name in STORED_EVIDENCE] for found in compute(chunk)]
 
-        return [Evidence(*row[:3], (), *row[3:]) for row in self.cache.for_each(description, None, items, rows)]
+        stored = self.cache.for_each(description, None, items, rows)
+        return [Evidence(**dict(zip(STORED_EVIDENCE, row, strict=False))) for row in stored]
 
 
 @dataclass
