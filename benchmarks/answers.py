@@ -236,7 +236,7 @@ def main() -> None:
     parser.add_argument("--starting-model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--judge", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--count", type=int, default=150, help="questions")
-    parser.add_argument("--judged", type=int, default=48, help="of those, whose first answers the judge reads")
+    parser.add_argument("--judged", type=int, default=50, help="of those, whose first answers the judge reads")
     parser.add_argument("--compared", type=int, default=96, help="of those, which each rival answers")
     parser.add_argument("--factors", type=float, nargs="+", default=[0.7, 1, 1.3], help="on the tilt, for `strengths`")
     parser.add_argument("--items", type=int, default=300, help="of each task")
