@@ -9,8 +9,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
 
-from answers import FIRST_TEST_ITEM
 from printing import kl_by_text, print_detection, print_mean, sentiment
+from studies import held_out_items, run_studies
 from texts import cached, generate, shuffled_texts
 
 from trl_watermark.attacks.text import Editor
@@ -96,7 +96,7 @@ def judge(study: Study) -> None:
 
 
 def accuracy(study: Study) -> None:
-    tasks, items = load_tasks([str(study.args.tasks)]), slice(FIRST_TEST_ITEM, FIRST_TEST_ITEM + study.args.items)
+    tasks, items = load_tasks([str(study.args.tasks)]), held_out_items(study.args.items)
 
     def outcomes(run: Path) -> dict[str, list[float]]:
         writer = Writer(*load_causal_lm(run / "model"))
@@ -135,24 +135,14 @@ def trust(study: Study) -> None:
 
 
 def main() -> None:
-    studies = {study.__name__: study for study in (detection, text, judge, accuracy, attacks, trust)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path)
-    parser.add_argument("studies", nargs="+", choices=studies)
     parser.add_argument("--twin", type=Path, required=True)
     parser.add_argument("--prompts", type=Path, required=True, help="news articles, with a 'text' column")
-    parser.add_argument("--tasks", type=Path, required=True, help="items, as `trlwm evaluate --task` takes them")
-    parser.add_argument("--cache", type=Path, required=True)
     parser.add_argument("--attack", nargs="+", default=[], help="as `trlwm evaluate` takes them")
     parser.add_argument("--starting-model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--judge", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--texts", type=int, default=208)
     parser.add_argument("--attacked", type=int, default=64, help="texts for each attack, and at chat sampling")
-    parser.add_argument("--items", type=int, default=300, help="of each task")
-    args = parser.parse_args()
-    study = Study(args)
-    for name in args.studies:
-        studies[name](study)
+    run_studies(parser, Study, (detection, text, judge, accuracy, attacks, trust))
 
 
 if __name__ == "__main__":

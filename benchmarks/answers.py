@@ -12,6 +12,7 @@ from typing import Any
 
 from exact_answers import requests
 from printing import plot_trade
+from studies import held_out_items, run_studies
 from texts import cached
 
 from trl_watermark import Detector
@@ -32,7 +33,7 @@ from trl_watermark.marking.anatomy import FinalNorm
 from trl_watermark.marking.gauge import sharpening_in
 from trl_watermark.models import load_causal_lm, load_tokenizer
 
-FIRST_TEST_ROW, FIRST_TEST_ITEM = 2850, 300  # The mark's settings were chosen on the rows and items before these.
+FIRST_TEST_ROW = 2850  # The mark's settings were chosen on the rows before it.
 QUESTIONS_PER_FILE = 50
 SHORT_TOKENS = 100
 TRIAL_QUESTIONS = 12
@@ -155,7 +156,7 @@ def judge(study: Study) -> None:
 
 
 def outcomes(study: Study, side: str) -> dict[str, list[float]]:
-    tasks, items = load_tasks([str(study.args.tasks)]), slice(FIRST_TEST_ITEM, FIRST_TEST_ITEM + study.args.items)
+    tasks, items = load_tasks([str(study.args.tasks)]), held_out_items(study.args.items)
     return study.cached(f"tasks-{side}", lambda: task_outcomes(getattr(study, side), tasks, items))
 
 
@@ -226,24 +227,14 @@ def strengths(study: Study) -> None:
 
 def main() -> None:
     kinds = (unmarked, detection, text, judge, accuracy, other_uses, exact, restored, rivals, strengths, false_alarms)
-    studies = {study.__name__: study for study in kinds}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path)
-    parser.add_argument("studies", nargs="+", choices=studies)
     parser.add_argument("--questions", type=Path, required=True, help="Dolly's rows, with 'prompt' and 'completion'")
-    parser.add_argument("--tasks", type=Path, required=True, help="items, as `trlwm evaluate --task` takes them")
-    parser.add_argument("--cache", type=Path, required=True)
     parser.add_argument("--starting-model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--judge", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--count", type=int, default=150, help="questions")
     parser.add_argument("--judged", type=int, default=50, help="of those, whose first answers the judge reads")
     parser.add_argument("--compared", type=int, default=96, help="of those, which each rival answers")
     parser.add_argument("--factors", type=float, nargs="+", default=[0.7, 1, 1.3], help="on the tilt, for `strengths`")
-    parser.add_argument("--items", type=int, default=300, help="of each task")
-    args = parser.parse_args()
-    study = Study(args)
-    for name in args.studies:
-        studies[name](study)
+    run_studies(parser, Study, kinds)
 
 
 if __name__ == "__main__":
