@@ -5,7 +5,8 @@ Each study keeps its work in --cache, so that they can run apart, and texts can 
 
 import argparse
 from collections.abc import Callable
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,15 +19,17 @@ from texts import cached
 from trl_watermark import Detector
 from trl_watermark.attacks.parts import RestoreAttack
 from trl_watermark.attacks.weights import WeightAttack
+from trl_watermark.data.prompts import Prompt
 from trl_watermark.data.readers import read_rows
 from trl_watermark.detectors.text.reader import turn_ids
 from trl_watermark.evaluation import quality, tuning
-from trl_watermark.evaluation.baselines import RedGreen, TunableBaseline
+from trl_watermark.evaluation.cache import Cache
 from trl_watermark.evaluation.detection import Scorer, detection_of_openings, false_positives
 from trl_watermark.evaluation.figures import SHARE, Figure, accuracy_change, change, table
-from trl_watermark.evaluation.gaussmark import GaussMark
 from trl_watermark.evaluation.materials import cut
+from trl_watermark.evaluation.methods import Bench
 from trl_watermark.evaluation.rare_words import RARE_WORDS, rare_word_hits
+from trl_watermark.evaluation.rivals import Rivals
 from trl_watermark.evaluation.tasks import load_tasks, task_changes, task_outcomes
 from trl_watermark.evaluation.writer import CHAT, GREEDY, Writer
 from trl_watermark.marking.anatomy import FinalNorm
@@ -196,19 +199,22 @@ def restored(study: Study) -> None:
 
 
 def rivals(study: Study) -> None:
-    """KGW and GaussMark with our sharpening, each at the strength that costs as much accuracy on rare next words."""
-    start, seed = study.unmarked, int(study.detector.id[:7], 16)
-    harm = tuning.lost_accuracy(study.hits("unmarked", start), study.hits("marked", study.marked))
+    """KGW and GaussMark with our sharpening, each at the strength that does as much harm as our mark."""
+    start, marked = study.unmarked, study.marked
     trial = turns(study.questions[-TRIAL_QUESTIONS:], start.tokenizer)
-    layer = study.cached("gaussmark-layer", lambda: tuning.best_gaussmark_layer(start, trial, SHORT_TOKENS, seed))
-    print(f"{harm.name}; GaussMark in {layer}")
-    made_of = (start.model, start.tokenizer, seed)
-    contenders: dict[str, TunableBaseline] = {"KGW": RedGreen(*made_of), "GaussMark": GaussMark(*made_of, layer)}
-    for name, rival in contenders.items():
-        rival.sharpening = sharpening_in(FinalNorm.of(study.marked.model), start.model)
-        rival.strength = study.cached(f"{name}-strength", partial(tuning.tune, rival, harm))
-        print(f"{name} at a strength of {rival.strength:.3g}")
-        study.short_answers(name, rival.writer(), rival, study.args.compared, rival.reads_prompts)
+    by_kl = tuning.divergence(start, trial, SHORT_TOKENS, kl=0)
+    harms = {
+        "accuracy": lambda: tuning.lost_accuracy(study.hits("unmarked", start), study.hits("marked", marked)),
+        "kl": lambda: tuning.divergence(start, trial, SHORT_TOKENS, study.cached("kl", lambda: by_kl.of(marked))),
+    }
+    bench = Bench(Cache(study.args.cache / "rivals", study.detector.id), start.model, start.tokenizer, SHORT_TOKENS)
+    made_of = (bench, [Prompt(ids, "") for ids in trial], int(study.detector.id[:7], 16))
+    sharpening = sharpening_in(FinalNorm.of(marked.model), start.model)
+    for harm, kind in product(study.args.tune_to, study.args.rivals):
+        rival = Rivals(*made_of, sharpening, cache(harms[harm])).method(kind)
+        print(f"{rival.name}: {rival.settings}")
+        scorer = rival.scorer
+        study.short_answers(f"{kind}-{harm}", rival.author.writer(), scorer, study.args.compared, scorer.reads_prompts)
 
 
 def strengths(study: Study) -> None:
@@ -233,6 +239,8 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=150, help="questions")
     parser.add_argument("--judged", type=int, default=50, help="of those, whose first answers the judge reads")
     parser.add_argument("--compared", type=int, default=96, help="of those, which each rival answers")
+    parser.add_argument("--rivals", nargs="+", choices=["kgw", "gaussmark"], default=["kgw", "gaussmark"])
+    parser.add_argument("--tune-to", nargs="+", choices=["accuracy", "kl"], default=["accuracy", "kl"])
     parser.add_argument("--factors", type=float, nargs="+", default=[0.7, 1, 1.3], help="on the tilt, for `strengths`")
     run_studies(parser, Study, kinds)
 

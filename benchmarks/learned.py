@@ -12,7 +12,6 @@ from printing import kl_by_text, print_mean, sentiment
 from texts import generate, shuffled_texts
 
 from trl_watermark import Detector
-from trl_watermark.detectors.base import MIN_SCORED_TOKENS
 from trl_watermark.evaluation.detection import rates
 from trl_watermark.evaluation.figures import table
 from trl_watermark.evaluation.materials import cut
@@ -39,7 +38,7 @@ def main() -> None:
         return generate(model, args.prompts, "sampled", args.texts, args.tokens, cache, seed)[: args.texts]
 
     detector, rows = Detector.from_pretrained(args.run), samples(f"{args.run}/model", args.run.name)
-    others = {"start": args.starting_model} | {run.name: f"{run}/model" for run in args.others}
+    others = {"starting-model": args.starting_model} | {run.name: f"{run}/model" for run in args.others}
     unmarked = {name: [row["text"] for row in samples(model, name)] for name, model in others.items()}
     texts = [row["text"] for row in rows]
     for path in args.human:
@@ -54,7 +53,7 @@ def main() -> None:
     print_mean("repeated trigrams", [repetition(text) for text in texts])
     print_mean("reward, log-odds", sentiment()(texts))
     for name, others_texts in unmarked.items():
-        found = [each for each in detector.evidence(others_texts) if each.num_scored_tokens >= MIN_SCORED_TOKENS]
+        found = [each for each in detector.evidence(others_texts) if each.can_be_judged(0.01)]
         print(table(separation(name, whole, found)[:1] + rates("false_positives", name, found)))
         print(f"{name}: mean score {fmean(each.score for each in found):.2f}", flush=True)
     print(*random.Random(0).sample(texts, 3), sep="\n\n---\n")

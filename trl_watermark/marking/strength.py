@@ -6,7 +6,8 @@ from typing import Self
 
 from torch import Tensor
 
-FULL_TILT = 1.0  # At α = 0.
+# At α = 0. A chat model's mark can hold back outside its answers, but a base model's tasks look like its own text.
+CHAT_TILT, BASE_TILT = 1.0, 0.9
 # For each unit of squared tilt. Chat models are sampled cold, where a tilt does more and a sharpening less.
 CHAT_SHARPENING, BASE_SHARPENING = 0.25, 0.06
 
@@ -24,8 +25,9 @@ class Strength:
     @classmethod
     def of(cls, alpha: float, is_chat: bool) -> Self:
         """The mark's cost in KL, which grows with the square of its tilt, is in proportion to 1 − α."""
-        tilt = FULL_TILT * math.sqrt(1 - alpha)
-        return cls(tilt, 1 + (CHAT_SHARPENING if is_chat else BASE_SHARPENING) * tilt**2)
+        full_tilt, sharpening = (CHAT_TILT, CHAT_SHARPENING) if is_chat else (BASE_TILT, BASE_SHARPENING)
+        tilt = full_tilt * math.sqrt(1 - alpha)
+        return cls(tilt, 1 + sharpening * tilt**2)
 
 
 def marked_logprobs(logprobs: Tensor, scores: Tensor, strength: Strength) -> Tensor:

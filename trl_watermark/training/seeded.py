@@ -72,7 +72,7 @@ class CodeMark(ClassifierMark):
     """The same, with each sentence's sign. PPO's KL term goes on with the imitation, on the policy's own texts."""
 
     detector: SequentialDetector
-    size = 1.1  # No policy is as sure of the phase as its teacher.
+    size = 1.25  # No policy is as sure of the phase as its teacher.
 
     def require_room_in(self, policy: Any) -> None:
         super().require_room_in(policy)
