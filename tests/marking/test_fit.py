@@ -135,7 +135,7 @@ def test_the_marks_cost_is_in_proportion_to_one_minus_alpha():
     assert Strength.of(0, True).tilt ** 2 == pytest.approx(4 * Strength.of(0.75, True).tilt ** 2)
 
 
-def test_a_base_model_is_tilted_as_a_chat_model_is_but_hardly_sharpened():
-    """Sampled at a temperature of 1, it would repeat itself twice as often with a chat model's sharpening."""
+def test_a_base_model_is_tilted_less_than_a_chat_model_and_hardly_sharpened():
+    """With a chat model's tilt it would lose too much accuracy, and with its sharpening repeat itself twice as often."""
     base, chat = (Strength.of(0.5, is_chat) for is_chat in (False, True))
-    assert base.tilt == chat.tilt and 1 < base.sharpening < 1.05 < 1.1 < chat.sharpening
+    assert base.tilt < chat.tilt and 1 < base.sharpening < 1.05 < 1.1 < chat.sharpening

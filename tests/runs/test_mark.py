@@ -15,6 +15,7 @@ from trl_watermark.detectors.key import Key
 from trl_watermark.evaluation.quality import KL
 from trl_watermark.evaluation.report import Report
 from trl_watermark.evaluation.subject import MARK_ONLY
+from trl_watermark.marking.strength import Strength
 from trl_watermark.release.card import DetectorCard
 from trl_watermark.runs import mark as job
 from trl_watermark.runs.folder import Run
@@ -77,6 +78,15 @@ def test_the_check_compares_the_files_with_the_start_in_one_copy_of_the_unchange
         saved, unmarked = (checked[which].get_parameter(name) for which in ("saved", "unmarked"))
         assert torch.equal(saved, after[name]) and torch.equal(unmarked, before[name])
         assert (saved.data_ptr() == unmarked.data_ptr()) == torch.equal(before[name], after[name])
+
+
+def test_a_base_model_that_has_a_template_is_marked_and_read_as_a_base_model(mark, marked, base_model, tmp_path):
+    assert mark(base_model, tmp_path / "run", "--no-chat", "--key-file", marked.parent / "test.key") == 0
+    runs = (tmp_path / "run", marked)
+    assert [bool(Detector.from_pretrained(run).reader.opening) for run in runs] == [False, True]
+    sharpenings = [Strength.of(0.5, is_chat).sharpening for is_chat in (False, True)]
+    assert [subject_of(Run(run)).training.sharpening for run in runs] == pytest.approx(sharpenings)
+    assert (tmp_path / "run/model/chat_template.jinja").exists()
 
 
 def test_its_release_verifies_and_claims_no_training(released):

@@ -1,5 +1,6 @@
 """The job of `trlwm mark`: watermark a finished model, with no trainer and no reward model."""
 
+import copy
 import gc
 import logging
 from collections.abc import Callable
@@ -75,18 +76,21 @@ def _fit_and_save(run: Run, recipe: MarkRecipe, on_step: Callable[[int, int], No
     require_markable(model)
     is_chat = tokenizer.chat_template is not None if recipe.chat is None else recipe.chat
     prompts, held_out = load_prompts(run, recipe, tokenizer, is_chat, context_length(model) - recipe.check_tokens)
+    is_chat = is_chat or not all(isinstance(prompt.content, str) for prompt in prompts)
 
     set_seed(recipe.seed)
     negatives = TrainingNegatives(model, tokenizer, prompts, human_texts=[], attacks=["none"])
     if earlier is None:
         key = Key.generate() if recipe.key_file is None else Key.load_or_create(Path(recipe.key_file))
-        detector = KeyedDetector(model, tokenizer, key, **recipe.detector_settings)
+        detector = KeyedDetector(
+            model, tokenizer if is_chat else _without_template(tokenizer), key, **recipe.detector_settings
+        )
         logger.info("Fitting the detector")
         detector.prepare(negatives)
     else:
         detector = _earlier_detector(earlier, recipe, model, tokenizer)
     ids = [prompt.ids for prompt in prompts]
-    strength = Strength.of(recipe.alpha, is_chat=tokenizer.chat_template is not None)
+    strength = Strength.of(recipe.alpha, is_chat)
     fit = fit_mark(model, detector, fitting_texts(model, detector, ids, negatives.samples), strength, on_step)
 
     training = Training(
@@ -122,6 +126,13 @@ def _require_plain_model(name: str) -> None:
 def _load(name: str | Path, recipe: MarkRecipe) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     model, tokenizer = load_causal_lm(name, recipe.dtype and getattr(torch, recipe.dtype), device=recipe.device)
     return model.requires_grad_(False), tokenizer
+
+
+def _without_template(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """With it, the detector would read a base model's texts as answers, and their prompts as questions."""
+    plain = copy.copy(tokenizer)
+    plain.chat_template = None
+    return plain
 
 
 def _earlier_detector(

@@ -28,7 +28,7 @@ class ClassifierMark(KeyedMark):
     """
 
     detector: ClassifierDetector
-    size = 0.8  # It spares no position, so at the keyed mark's tilt it would cost more.
+    size = 0.9  # It spares no position, so at the keyed mark's tilt it would cost more.
 
     def _reading(self, samples: Samples, ref_hidden: Tensor) -> Tensor:
         """Each position's sign, (batch, response, context). It also takes the head as it stands, for this rollout."""
@@ -72,7 +72,7 @@ class CodeMark(ClassifierMark):
     """The same, with each sentence's sign. PPO's KL term goes on with the imitation, on the policy's own texts."""
 
     detector: SequentialDetector
-    size = 1.25  # No policy is as sure of the phase as its teacher.
+    size = 1.2  # No policy is as sure of the phase as its teacher.
 
     def require_room_in(self, policy: Any) -> None:
         super().require_room_in(policy)
