@@ -22,6 +22,7 @@ from trl_watermark.evaluation import quality
 from trl_watermark.evaluation.cache import Cache
 from trl_watermark.evaluation.detection import detection_of_openings
 from trl_watermark.evaluation.figures import SHARE, change, table
+from trl_watermark.evaluation.materials import cut
 from trl_watermark.evaluation.methods import Author, Bench, Method, Written
 from trl_watermark.evaluation.robustness import Attacker, Result
 from trl_watermark.evaluation.study import FINETUNE_TEXTS
@@ -78,6 +79,8 @@ def text(study: Study) -> None:
     )
     changes = [change(quality.REWARD, *rewards), change(quality.VARIETY, *varieties, SHARE)]
     print(table(changes + quality.text_changes(twins, ours, study.tokenizer)))
+    articles = cut(shuffled_texts(study.args.prompts)[: len(ours)], study.tokenizer, TOKENS)
+    print_mean("repeated trigrams in the articles", list(map(quality.repetition, articles)))
     gains = [fmean(side) - fmean(starting) for side in rewards]
     print(f"gain kept: {gains[1] / gains[0]:.0%}")
     rows = study.rows(study.args.run)[:FEW_TEXTS]

@@ -136,6 +136,6 @@ def test_the_marks_cost_is_in_proportion_to_one_minus_alpha():
 
 
 def test_a_base_model_is_tilted_less_than_a_chat_model_and_hardly_sharpened():
-    """With a chat model's tilt it would lose too much accuracy, and with its sharpening repeat itself twice as often."""
+    """A chat model's tilt would cost it too much accuracy, and its sharpening would double its repeats."""
     base, chat = (Strength.of(0.5, is_chat) for is_chat in (False, True))
     assert base.tilt < chat.tilt and 1 < base.sharpening < 1.05 < 1.1 < chat.sharpening
