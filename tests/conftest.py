@@ -19,12 +19,18 @@ from transformers import (
 from trl_watermark import Detector
 from trl_watermark.detectors.key import Key
 
+LONGEST_FILES = ("test_real_model.py", "test_processes.py")
+
 # The tests run in two processes, and those that they start must round as they do.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)  # Started late, they would leave a core idle.
 
 
 def pytest_collection_finish():

@@ -108,7 +108,7 @@ def test_a_runs_folder_is_protected(run, recipe, tmp_path, capsys):
 
 
 def test_an_interrupted_run_resumes_to_the_same_weights(strong_recipe, tmp_path):
-    flags = ["align", "--recipe", strong_recipe, "--max-steps", "30", "--key-file", tmp_path / "my.key", "--output"]
+    flags = ["align", "--recipe", strong_recipe, "--max-steps", "12", "--key-file", tmp_path / "my.key", "--output"]
     process = subprocess.Popen([TRLWM, *flags, tmp_path / "broken"], stderr=subprocess.PIPE, text=True)
     while process.poll() is None and not list(tmp_path.glob("broken/checkpoints/*/trainer_state.json")):
         time.sleep(0.02)

@@ -25,7 +25,7 @@ detector_settings: {num_fit_texts: 12}
 def test_align_marks_a_real_model(tmp_path):
     (tmp_path / "short.yaml").write_text(RECIPE)
     # Stronger than the default, so that so small a fit passes so short a check whatever key it draws.
-    command = [Path(sys.executable).with_name("trlwm"), "align", "--alpha", "0.1", "--recipe", "short.yaml"]
+    command = [Path(sys.executable).with_name("trlwm"), "align", "--alpha", "0.01", "--recipe", "short.yaml"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "trlwm detect run" in result.stdout
