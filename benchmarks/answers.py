@@ -211,7 +211,7 @@ def rivals(study: Study) -> None:
     made_of = (bench, [Prompt(ids, "") for ids in trial], int(study.detector.id[:7], 16))
     sharpening = sharpening_in(FinalNorm.of(marked.model), start.model)
     for harm, kind in product(study.args.tune_to, study.args.rivals):
-        rival = Rivals(*made_of, sharpening, cache(harms[harm])).method(kind)
+        rival = Rivals(*made_of, sharpening, harms[harm]).method(kind)
         print(f"{rival.name}: {rival.settings}")
         scorer = rival.scorer
         study.short_answers(f"{kind}-{harm}", rival.author.writer(), scorer, study.args.compared, scorer.reads_prompts)
